@@ -1,0 +1,1 @@
+"""`torch.compile` on CPU that gives eager's answer, bit for bit."""

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+# No fallback may hide a fault. Tests of the run-time check ask for it themselves.
+os.environ["INDUCTOR_SAFE_VERIFY"] = "off"
+os.environ["INDUCTOR_SAFE_ON_MISMATCH"] = "raise"
+os.environ.pop("INDUCTOR_SAFE", None)
+
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
