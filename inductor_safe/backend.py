@@ -2,16 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
-from inductor_safe import capture
-from inductor_safe.compiler import compile_aten_graph
+from inductor_safe import capture, compiler, settings
 
 
-def inductor_safe(graph: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Callable[..., Any]:
-    return capture.compile_graph(
-        graph, example_inputs, compile_aten=compile_aten_graph, inductor_options={}, raise_on_failure=True
-    )
+class Backend:
+    """An object, not a function, because `keeps_eager_bits` follows the environment."""
+
+    __name__ = "inductor_safe"
+
+    @property
+    def keeps_eager_bits(self) -> bool:
+        """How `capture` recognises our compilations while Dynamo traces."""
+        return not settings.switched_off()
+
+    def __call__(
+        self,
+        graph: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        if settings.switch() is False:
+            stock = torch._TorchCompileInductorWrapper(
+                mode, settings.inductor_options(options), None
+            )
+            return stock(graph, example_inputs)
+        chosen = settings.read(mode, options)
+        return capture.compile_graph(
+            graph,
+            example_inputs,
+            compile_aten=compiler.compile_aten_graph,
+            inductor_options=chosen.inductor_options,
+            raise_on_failure=chosen.on_mismatch == "raise",
+        )
+
+    def __reduce__(self) -> str:
+        # Copies of the compile arguments keep this one object, so Dynamo's cache still matches.
+        return "inductor_safe"
+
+
+inductor_safe = Backend()

@@ -1,0 +1,26 @@
+"""Assertions for test suites."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from inductor_safe.verification.difference import compare_leaves
+from inductor_safe.verification.nesting import leaves
+
+__all__ = ["assert_same_bits"]
+
+_MOST_SHOWN = 10
+
+
+def assert_same_bits(actual: Any, expected: Any) -> None:
+    """Require the same nesting, dtypes, shapes and bits.
+
+    All NaNs are one value, and 0.0 differs from -0.0. Strides are not compared.
+    """
+    __tracebackhide__ = True
+    found = compare_leaves(dict(leaves("value", actual)), dict(leaves("value", expected)))
+    if found:
+        lines = [str(difference) for difference in found[:_MOST_SHOWN]]
+        if len(found) > _MOST_SHOWN:
+            lines.append(f"and {len(found) - _MOST_SHOWN} more")
+        raise AssertionError("\n  ".join(["The bits differ.", *lines]))
