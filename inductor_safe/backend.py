@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_safe import capture, compiler, settings
+from inductor_safe.verification.graphs import is_forward_of, private_copy, run_eagerly
+from inductor_safe.verification.judge import Judge
+from inductor_safe.verification.runtime import CheckedGraph, fall_back_or_raise
 
 
 class Backend:
@@ -36,13 +40,31 @@ class Backend:
             )
             return stock(graph, example_inputs)
         chosen = settings.read(mode, options)
-        return capture.compile_graph(
-            graph,
-            example_inputs,
+        compile_graph = functools.partial(
+            capture.compile_graph,
             compile_aten=compiler.compile_aten_graph,
             inductor_options=chosen.inductor_options,
             raise_on_failure=chosen.on_mismatch == "raise",
         )
+
+        def compile_exactly(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            compiled = compile_graph(graph, inputs)
+            return run_eagerly(graph) if is_forward_of(graph, compiled) else compiled
+
+        if chosen.verify == "off":
+            return compile_exactly(graph, example_inputs)
+        reference = private_copy(graph)
+        compiled = compile_graph(graph, example_inputs)
+        if is_forward_of(graph, compiled):
+            return run_eagerly(graph)
+        return CheckedGraph(
+            reference,
+            compiled,
+            Judge(compile_exactly),
+            functools.partial(fall_back_or_raise, chosen.on_mismatch),
+            every_call=chosen.verify == "always",
+            other_orders=chosen.verify == "order",
+        ).run
 
     def __reduce__(self) -> str:
         # Copies of the compile arguments keep this one object, so Dynamo's cache still matches.

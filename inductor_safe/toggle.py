@@ -1,5 +1,46 @@
-"""The INDUCTOR_SAFE switch."""
+"""The INDUCTOR_SAFE switch. Loaded during `import torch`, so it imports no torch at its top."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
 
 
 def autoload() -> None:
     """Called by torch at the end of `import torch`."""
+    if os.environ.get("INDUCTOR_SAFE", "").strip():
+        from inductor_safe import settings
+
+        # A value that is not valid leads to our backend too, which reports it.
+        if not settings.switched_off():
+            reroute(lambda backend: "inductor_safe" if is_stock(backend) else backend)
+
+
+def is_stock(backend: Any) -> bool:
+    """Whether `backend` is Inductor, by name or as the registered function."""
+    if isinstance(backend, str):
+        return backend == "inductor"
+    return getattr(backend, "__module__", None) == "torch._dynamo.backends.inductor"
+
+
+def reroute(choose: Callable[[Any], Any]) -> Callable[[], None]:
+    """Make `torch.compile` use `choose(backend)` for `backend`. Returns a function that undoes it.
+
+    Torch's own default-backend setting is not enough: libraries pass `backend="inductor"`.
+    """
+    import torch
+
+    original = torch.compile
+
+    @functools.wraps(original)
+    def compile(model: Any = None, **arguments: Any) -> Any:
+        asked = arguments.get("backend")
+        arguments["backend"] = choose(
+            torch.compiler.get_default_backend() if asked is None else asked
+        )
+        return original(model, **arguments)
+
+    torch.compile = compile
+    return functools.partial(setattr, torch, "compile", original)

@@ -1,0 +1,1 @@
+"""Judges any backend against eager, and names the lines that differ."""

@@ -1,0 +1,81 @@
+"""The `inductor-safe` command. Torch is imported only once the arguments have been accepted."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from inductor_safe.errors import InductorSafeError
+
+AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="inductor-safe", description="torch.compile on CPU with eager's answer, bit for bit"
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
+        "check",
+        help="run a program and compare each graph that it compiles with eager",
+        usage="%(prog)s [--backend NAME] [--json FILE] (script.py | -m module) [args ...]",
+        epilog="Exit status: 0 if all graphs agree, 1 on a difference, 2 if nothing can be said.",
+    )
+    check.add_argument(
+        "--backend", default="inductor_safe", metavar="NAME", help="default: %(default)s"
+    )
+    check.add_argument("--json", type=Path, metavar="FILE", help="also write the report here")
+    check.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    check.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    doctor = commands.add_parser("doctor", help="show whether the backend works on this machine")
+    doctor.add_argument("--full", action="store_true", help="also check every form against ATen")
+    arguments = parser.parse_args(argv)
+    try:
+        if arguments.command == "doctor":
+            from inductor_safe.doctor import examine
+
+            return examine(full=arguments.full)
+        return _check(check, arguments)
+    except InductorSafeError as error:
+        print(f"inductor-safe: {error}", file=sys.stderr)
+        return CANNOT_TELL
+
+
+def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    is_module = arguments.module is not None
+    if is_module:
+        words = arguments.module + arguments.script
+    else:
+        words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
+    if not words:
+        parser.error("name a script, or a module with -m")
+    if not is_module and not os.path.exists(words[0]):
+        parser.error(f"there is no script {words[0]}")
+    # The program may change directory, and must not run for a report that cannot be written.
+    json_file = arguments.json and arguments.json.absolute()
+    if json_file and (problem := _why_unwritable(json_file, None if is_module else words[0])):
+        parser.error(f"cannot write {arguments.json}: {problem}")
+
+    from inductor_safe.verification.program import check_program
+
+    report = check_program(words, is_module=is_module, backend=arguments.backend)
+    print(f"\n{report}", flush=True)
+    if json_file:
+        try:
+            json_file.write_text(report.to_json() + "\n", encoding="utf-8")
+        except OSError as error:
+            raise InductorSafeError(f"cannot write {json_file}: {error}") from error
+    return {"agrees": AGREES, "differs": DIFFERS, "unverified": CANNOT_TELL}[report.status]
+
+
+def _why_unwritable(file: Path, script: str | None) -> str | None:
+    if file.is_dir():
+        return "it is a folder"
+    if not file.parent.is_dir():
+        return "its folder does not exist"
+    if file.exists() and (file.suffix == ".py" or (script and file.samefile(script))):
+        return "that would overwrite a program"
+    return None if os.access(file if file.exists() else file.parent, os.W_OK) else "no permission"

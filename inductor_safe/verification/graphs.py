@@ -1,0 +1,164 @@
+"""Copies and variants of Dynamo's graphs, and the two ways to run them: eagerly and compiled."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from inductor_safe.verification.call import Call
+from inductor_safe.verification.effects import (
+    all_nodes,
+    is_plain,
+    is_uninitialised,
+    mark_written,
+    op_name,
+)
+
+Compiled = Callable[..., Any]
+Compiler = Callable[[GraphModule, Sequence[Any]], Compiled]
+
+# The rest of a node's meta belongs to the compilation that made it.
+_LASTING_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "written")
+
+
+def copy_node(graph: Graph, node: Node, operand: Callable[[Node], Any]) -> Node:
+    copy = graph.node_copy(node, operand)
+    copy.type = None
+    copy.meta = {key: node.meta[key] for key in _LASTING_META if key in node.meta}
+    return copy
+
+
+def copy_graph(source: GraphModule) -> GraphModule:
+    graph, copies, held = Graph(), dict[Node, Node](), {}
+    for node in source.graph.nodes:
+        copies[node] = copy_node(graph, node, copies.__getitem__)
+        if node.op in ("get_attr", "call_module"):
+            value = operator.attrgetter(node.target)(source)
+            held[node.target] = copy_graph(value) if isinstance(value, GraphModule) else value
+    copy = GraphModule(held, graph)
+    copy.meta.update({k: v for k, v in source.meta.items() if k == "_checkpoint_context_fn"})
+    return copy
+
+
+def private_copy(graph: GraphModule) -> GraphModule:
+    """A copy that no backend can change, and that knows which of its nodes are written."""
+    mark_written(graph)
+    return copy_graph(graph)
+
+
+def _checkpoint(body: GraphModule, *args: Any, **_: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(run_eagerly(body), *args, use_reentrant=False)
+
+
+def eager_target(node: Node) -> Any:
+    # Dynamo's own checkpoint is meant to be traced: when run, it redraws random numbers.
+    return _checkpoint if op_name(node) == "tag_activation_checkpoint" else node.target
+
+
+def run_eagerly(graph: GraphModule) -> Compiled:
+    """A callable that does what the code behind `graph` does without `torch.compile`."""
+    if all(eager_target(node) is node.target for node in all_nodes(graph)):
+        return graph.forward
+    graph = copy_graph(graph)
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.nodes:
+                node.target = eager_target(node)
+            module.recompile()
+    return graph.forward
+
+
+def _fill(tensor: Tensor, byte: int) -> Tensor:
+    tensor.untyped_storage().fill_(byte)
+    return tensor
+
+
+def with_filled_memory(source: GraphModule, byte: int) -> GraphModule:
+    """`source`, with memory that it leaves uninitialised set to `byte`."""
+    copy = copy_graph(source)
+    for module in copy.modules():
+        if isinstance(module, GraphModule):
+            for node in [node for node in module.graph.nodes if is_uninitialised(node)]:
+                with module.graph.inserting_after(node):
+                    module.graph.call_function(_fill, (node, byte))
+            module.recompile()
+    return copy
+
+
+def outputs_of(graph: GraphModule) -> list[Any]:
+    return list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def variant(
+    source: GraphModule, call: Call, outputs: Sequence[Any]
+) -> tuple[GraphModule, list[int]]:
+    """`source` with other outputs and with its sizes fixed, and the inputs that it still takes."""
+    graph, copies, kept = Graph(), dict[Node, Any](), []
+    for position, node in enumerate(source.graph.find_nodes(op="placeholder")):
+        copies[node] = call.inputs[position]
+        if isinstance(copies[node], Tensor):
+            copies[node] = copy_node(graph, node, copies.__getitem__)
+            kept.append(position)
+    for node in source.graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            copies[node] = copy_node(graph, node, copies.__getitem__)
+    graph.output(tuple(copies[output] for output in outputs))
+    return GraphModule(source, graph), kept
+
+
+class _Annotator(Interpreter):
+    """Gives each node the fake value that backends expect of a graph from Dynamo."""
+
+    def run_node(self, n: Node) -> Any:
+        value = n.meta["example_value"] = super().run_node(n)
+        return value
+
+
+def compile_alone(compiler: Compiler, source: GraphModule, call: Call) -> Compiled:
+    """Compile a graph of our own making, with no Dynamo and so with no trace in its caches."""
+    graph = copy_graph(source)
+    inputs = call.stand_ins().values
+    with call.rehearsal():
+        with _fake_mode() as mode:
+            _Annotator(graph).run(*(mode.from_tensor(t, static_shapes=True) for t in inputs))
+        with tracing(TracingContext(_fake_mode())):
+            return compiler(graph, inputs)
+
+
+def _fake_mode() -> FakeTensorMode:
+    sizes = ShapeEnv(assume_static_by_default=True)
+    return FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+
+
+class _TensorFinder(Interpreter):
+    def __init__(self, graph: GraphModule) -> None:
+        super().__init__(graph)
+        self.found: list[Node] = []
+
+    def run_node(self, n: Node) -> Any:
+        value = super().run_node(n)
+        if isinstance(value, Tensor) and is_plain(value):
+            self.found.append(n)
+        return value
+
+
+def tensor_nodes(graph: GraphModule, call: Call) -> list[Node]:
+    """The nodes whose value is one ordinary tensor."""
+    finder = _TensorFinder(graph)
+    with call.rehearsal():
+        finder.run(*call.stand_ins().values)
+    return finder.found
+
+
+def is_forward_of(graph: GraphModule, compiled: Compiled) -> bool:
+    """Whether a backend has handed the graph back to be run as it is."""
+    return getattr(compiled, "__self__", None) is graph

@@ -1,0 +1,161 @@
+"""Decides whether one compiled graph agrees with eager, and explains it where it does not."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from inductor_safe.decisions import log
+from inductor_safe.verification import graphs
+from inductor_safe.verification.call import Call
+from inductor_safe.verification.effects import all_nodes, is_uninitialised, op_name
+from inductor_safe.verification.graphs import Compiled, Compiler
+from inductor_safe.verification.locator import Departure, Locator, Progress
+from inductor_safe.verification.observation import (
+    Observation,
+    compare,
+    compare_forward,
+    describe_error,
+    observe,
+    output_label,
+)
+from inductor_safe.verification.places import first_source_line, module_path, source_line
+from inductor_safe.verification.report import Culprit, GraphReport
+from inductor_safe.verification.repro import Repro
+
+_EAGER_REPEATS = 2
+
+
+def log_progress(message: str) -> None:
+    log.debug("%s", message)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """`compiler` builds variants and pieces; `compile_arguments` go into repro scripts."""
+
+    compiler: Compiler
+    progress: Progress = log_progress
+    trust_custom_code: bool = False
+    compile_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def against_eager(
+        self, graph: GraphModule, compiled: Compiled, call: Call
+    ) -> tuple[GraphReport, Observation]:
+        """The verdict on one call, and what eager made of it."""
+        source = first_source_line(graph)
+        expected = observe(graphs.run_eagerly(graph), call)
+        actual = observe(compiled, call)
+        differences = compare(actual, expected)
+        if not differences:
+            error = expected.backward_error
+            notes = [f"Gradients were not compared: eager raised {describe_error(error)}"]
+            return GraphReport("agrees", source, notes=tuple(notes if error else ())), expected
+        unsteady = _unsteady_labels(graph, call, expected)
+        steady = tuple(d for d in differences if d.where not in unsteady)
+        if not steady:
+            note = f"Eager disagrees with itself on {differences[0].where}."
+            return GraphReport(
+                "unverified", source, notes=(note,), eager_is_unsteady=True
+            ), expected
+        # Compiling the backward of every piece is wasted where no gradient differs.
+        only_forward = len(compare_forward(actual, expected)) == len(differences)
+        call = dataclasses.replace(call, backward=False) if only_forward else call
+        report = GraphReport("differs", source, differences=steady)
+        return self._located(report, graph, call), expected
+
+    def in_other_orders(self, graph: GraphModule, call: Call) -> GraphReport:
+        """Require eager's bits of the graph with its outputs permuted and with more of them."""
+        notes: list[str] = []
+        for name, outputs, backward in _variants(graph, call):
+            self.progress(f"compiling with {name}")
+            changed, kept = graphs.variant(graph, call, outputs)
+            changed_call = dataclasses.replace(
+                call,
+                inputs=[call.inputs[i] for i in kept],
+                names=[call.names[i] for i in kept],
+                written=frozenset(new for new, old in enumerate(kept) if old in call.written),
+                backward=call.backward and backward,
+            )
+            try:
+                compiled = graphs.compile_alone(self.compiler, changed, changed_call)
+            except Exception as error:
+                notes.append(f"It could not be compiled with {name}: {describe_error(error)}")
+                continue
+            report, _ = self.against_eager(changed, compiled, changed_call)
+            if report.status == "differs":
+                return dataclasses.replace(report, variant=name)
+        return GraphReport("agrees", first_source_line(graph), notes=tuple(notes))
+
+    def _located(self, report: GraphReport, graph: GraphModule, call: Call) -> GraphReport:
+        place = f" at {report.source.file}:{report.source.line}" if report.source else ""
+        self.progress(f"the graph{place} differs from eager; looking for the cause")
+        locator = Locator(graph, call, self.compiler, self.progress)
+        locator.search()
+        departures = sorted(locator.departures, key=lambda found: found.difference.gravity)
+        notes = [f"The list may be incomplete: {note}" for note in locator.notes]
+        if departures:
+            graph, call = departures[0].piece.graph, departures[0].piece.call
+        else:
+            notes.append("No op or group of ops departs when it is cut out of the graph.")
+            notes += _lines_of_outputs(report, graph)
+        repro = Repro.of(graph, call, self.compile_arguments)
+        return dataclasses.replace(
+            report, culprits=_culprits(departures), notes=tuple(notes), repro=repro
+        )
+
+
+def _variants(graph: GraphModule, call: Call) -> Iterator[tuple[str, list[Any], bool]]:
+    """Each variant's name, its outputs, and whether its gradients can be compared."""
+    tensors = graphs.tensor_nodes(graph, call)
+    outputs = [output for output in graphs.outputs_of(graph) if output in tensors]
+    if len(outputs) > 1:
+        yield "its outputs reversed", outputs[::-1], True
+    if len(outputs) > 2:
+        yield "its outputs rotated", outputs[1:] + outputs[:1], True
+    inner = [node for node in tensors if node.op.startswith("call") and node not in outputs]
+    if inner:
+        # Gradients into the intermediates would make it another computation.
+        yield "its intermediates returned", outputs + inner, False
+
+
+def _unsteady_labels(graph: GraphModule, call: Call, expected: Observation) -> set[str]:
+    """What changes from one eager run to the next."""
+    repeats = [graph] * _EAGER_REPEATS
+    if any(map(is_uninitialised, all_nodes(graph))):
+        # The allocator often hands out the same leftovers twice, so they are made to differ.
+        repeats = [graphs.with_filled_memory(graph, byte) for byte in (0x00, 0x41, 0xFF)]
+    runs = (observe(graphs.run_eagerly(repeat), call) for repeat in repeats)
+    return {difference.where for run in runs for difference in compare(run, expected)}
+
+
+def _lines_of_outputs(report: GraphReport, graph: GraphModule) -> list[str]:
+    differing = {difference.where for difference in report.differences}
+    return [
+        f"{output_label(position)} is made at {line}"
+        for position, node in enumerate(graphs.outputs_of(graph))
+        if output_label(position) in differing and (line := source_line(node))
+    ][:1]
+
+
+def _culprits(departures: Sequence[Departure]) -> tuple[Culprit, ...]:
+    """Group repeats of the same lines, keeping the order of `departures`."""
+    repeats: dict[Any, list[Departure]] = defaultdict(list)
+    for departure in departures:
+        group = departure.piece.group
+        sources = tuple(dict.fromkeys(filter(None, map(source_line, group))))
+        repeats[tuple(map(op_name, group)), sources, departure.direction].append(departure)
+    culprits = []
+    for (ops, sources, direction), found in repeats.items():
+        last_ops = sorted(departure.piece.group[-1] for departure in found)
+        modules = tuple(dict.fromkeys(filter(None, map(module_path, last_ops))))
+        # Labels inside a batch of pieces mean nothing to the reader.
+        where = "its result" if direction == "forward" else "its gradient"
+        difference = dataclasses.replace(found[0].difference, where=where)
+        culprits.append(Culprit(ops, sources, modules, direction, len(found), difference))
+    return tuple(culprits)

@@ -1,0 +1,43 @@
+"""Where in the user's program a node came from."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import torch
+from torch.fx import GraphModule, Node
+
+from inductor_safe.decisions import SourceLine
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n((?!\s*File ").*)?')
+_TORCH = Path(torch.__file__).parent
+_HERE = Path(__file__).parent
+_SUBSCRIPT = re.compile(r"""(?:\._modules)?\[['"]?([^\]'"]*)['"]?\]""")
+# Dynamo's names for the module or function that was handed to it.
+_ROOTS = {"self", "fn", "subject"}
+
+
+def source_line(node: Node) -> SourceLine | None:
+    """The innermost line outside torch, where there is one."""
+    frames = _FRAME.findall((node.meta.get("stack_trace") or "") + "\n")
+    lines = [SourceLine(file, int(line), text.strip()) for file, line, text in frames]
+    lines = [line for line in lines if not Path(line.file).is_relative_to(_HERE)]
+    own = [line for line in lines if not Path(line.file).is_relative_to(_TORCH)]
+    return (own or lines or [None])[-1]
+
+
+def first_source_line(graph: GraphModule) -> SourceLine | None:
+    calls = (node for node in graph.graph.nodes if node.op.startswith("call"))
+    return next(filter(None, map(source_line, calls)), None)
+
+
+def module_path(node: Node) -> str:
+    """The path as `named_modules` spells it, such as `layers.0.mlp`."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    if not stack:
+        return ""
+    steps = _SUBSCRIPT.sub(r".\1", stack[-1][0]).split(".")
+    steps = steps[1:] if steps[0] in ("L", "G") else steps
+    steps = steps[1:] if steps and steps[0] in _ROOTS else steps
+    return ".".join(step for step in steps if step != "_orig_mod")
