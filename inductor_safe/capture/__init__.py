@@ -1,33 +1,53 @@
-"""Keeps Dynamo and AOTAutograd from changing values, and screens out unsafe graphs."""
+"""From Dynamo's graph to the ATen calls that eager would make, forward and backward.
+
+    patches       keeps Dynamo from rewriting the program
+    tracing       runs the graph on fake tensors (interpreter, interception, recorder, layouts)
+                  and cuts up the recording (outputs, edges, partition, mutation)
+    building      hands each graph to the compiler, or finds the program in the cache
+    runtime       picks a variant for each call (variant, training)
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
-from inductor_safe.decisions import record
+from inductor_safe.capture import patches
+from inductor_safe.capture.building import Builder, CompileAten
+from inductor_safe.capture.refusal import Untraceable, warn_eager
+from inductor_safe.capture.runtime import CapturedGraph
+from inductor_safe.capture.signature import Signature
+from inductor_safe.decisions import Cause
+
+__all__ = ["compile_graph"]
+
+patches.install()
 
 
 def compile_graph(
     graph: GraphModule,
     example_inputs: Sequence[Any],
     *,
-    compile_aten: Callable[..., Any],
+    compile_aten: CompileAten,
     inductor_options: Mapping[str, Any],
     raise_on_failure: bool,
 ) -> Callable[..., Any]:
-    """Compile one of Dynamo's graphs. `graph` itself is left as it was."""
-    import copy
-
-    from torch._inductor.compile_fx import compile_fx
-
-    def inner(aten: GraphModule, inputs: Any, **kwargs: Any) -> Any:
-        program = compile_aten(aten, "backward" if kwargs.get("is_backward") else "forward")
-        record(program.decisions)
-        program._boxed_call = True
-        return program
-
-    off = {"use_pre_grad_passes": False, "use_joint_graph_passes": False, "fx_graph_cache": False}
-    return compile_fx(copy.deepcopy(graph), example_inputs, inner, off, decompositions={})
+    """A function that equals `graph`, which is left as it was. It compiles when first called."""
+    if missing := patches.install():
+        warn_eager(Cause.UNSUPPORTED_TORCH, missing)
+        return graph.forward
+    examples = [node.meta.get("example_value") for node in graph.graph.nodes]
+    for value in tree_leaves([*example_inputs, *examples]):
+        if isinstance(value, Tensor) and value.device.type != "cpu":
+            warn_eager(Cause.NOT_ON_CPU, f"one is on {value.device.type}")
+            return graph.forward
+    try:
+        signature = Signature(graph, example_inputs)
+    except Untraceable as refusal:
+        refusal.record()
+        return graph.forward
+    return CapturedGraph(Builder(graph, signature, compile_aten, inductor_options, raise_on_failure))

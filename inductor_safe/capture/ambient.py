@@ -1,0 +1,134 @@
+"""The state outside a graph that decides which ATen calls eager makes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch.backends import cuda as attention  # the switches govern the CPU's kernels too
+
+T = TypeVar("T")
+
+_one_trace_at_a_time = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Autocast:
+    enabled: bool
+    dtype: torch.dtype
+    caches_weights: bool
+
+    @classmethod
+    def current(cls) -> Autocast:
+        return cls(
+            torch.is_autocast_enabled("cpu"),
+            torch.get_autocast_dtype("cpu"),
+            torch.is_autocast_cache_enabled(),
+        )
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        # Entering a context that is not needed would keep inner ones from clearing the cache.
+        if not self.enabled and self == Autocast.current():
+            yield
+            return
+        with torch.autocast("cpu", self.dtype, self.enabled, self.caches_weights):
+            yield
+
+
+def attention_switches() -> tuple[bool, bool, bool]:
+    return (
+        attention.flash_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        attention.fp16_bf16_reduction_math_sdp_allowed(),
+    )
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """Settings that all threads share."""
+
+    default_dtype: torch.dtype
+    attention: tuple[bool, bool, bool]
+    deterministic: bool
+    onednn: bool
+
+    @classmethod
+    def current(cls) -> ProcessState:
+        return cls(
+            torch.get_default_dtype(),
+            attention_switches(),
+            torch.are_deterministic_algorithms_enabled(),
+            torch._C._get_mkldnn_enabled(),
+        )
+
+    def _set(self) -> None:
+        if self == ProcessState.current():
+            return
+        torch.set_default_dtype(self.default_dtype)
+        attention.enable_flash_sdp(self.attention[0])
+        attention.enable_math_sdp(self.attention[1])
+        attention.allow_fp16_bf16_reduction_math_sdp(self.attention[2])
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        torch._C._set_deterministic_algorithms(self.deterministic, warn_only=warn_only)
+        torch._C._set_mkldnn_enabled(self.onednn)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        before = ProcessState.current()
+        try:
+            self._set()
+            yield
+        finally:
+            before._set()
+
+
+@dataclass(frozen=True)
+class Ambient:
+    grad_enabled: bool
+    autocast: Autocast
+    process: ProcessState
+
+    @classmethod
+    def current(cls) -> Ambient:
+        return cls(torch.is_grad_enabled(), Autocast.current(), ProcessState.current())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with (
+            self.process.applied(),
+            torch.set_grad_enabled(self.grad_enabled),
+            self.autocast.applied(),
+        ):
+            yield
+
+
+def in_isolation(work: Callable[[], T]) -> T:
+    """Run `work` on a thread of its own.
+
+    Modes, saved-tensor hooks, functorch's stack and autocast's cache belong to a thread. So the
+    caller's do not reach the trace, and a trace that fails halfway leaves none of its own behind.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        with _one_trace_at_a_time:
+            dual_level = torch.autograd.forward_ad._current_level
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            finally:
+                torch.clear_autocast_cache()
+                while torch.autograd.forward_ad._current_level > dual_level:
+                    torch.autograd.forward_ad.exit_dual_level()
+
+    thread = threading.Thread(target=run, name="inductor_safe trace")
+    thread.start()
+    thread.join()
+    return outcome.result()

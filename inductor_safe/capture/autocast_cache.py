@@ -1,0 +1,38 @@
+"""Access to autocast's cache of weights.
+
+Within one autocast region, eager casts a weight once. Every use shares that copy, so their
+gradients are summed in low precision. A compiled graph takes the same copy as an input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def is_cached_by_autocast(tensor: Tensor) -> bool:
+    return tensor.is_leaf and not tensor._is_view()
+
+
+class _FirstOperandOfProduct(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operands: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.mm.default:
+            return func(*args, **(kwargs or {}))
+        self.operands.append(args[0])
+        return torch.empty(0, dtype=args[0].dtype)
+
+
+def cached_casts(weights: Sequence[Tensor]) -> list[Tensor]:
+    """The cache has no accessor, so this starts a product and keeps the operand autocast passes."""
+    with _FirstOperandOfProduct() as mode:
+        for weight in weights:
+            torch.mm(weight, weight)
+    return mode.operands

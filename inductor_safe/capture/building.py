@@ -1,0 +1,103 @@
+"""Gets the programs of one Dynamo graph: from the cache, or by tracing and compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.fx import GraphModule
+
+from inductor_safe.capture import cache, tracing
+from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
+from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.capture.signature import Guard, Signature
+from inductor_safe.decisions import CompiledGraph, Role, record
+
+
+class Program(Protocol):
+    @property
+    def decisions(self) -> CompiledGraph: ...
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]: ...
+
+
+CompileAten = Callable[[GraphModule, Role], Program]
+
+
+class TraceFailed(Exception):
+    """Tracing raised `__cause__`, which may be the program's own error."""
+
+
+@dataclass(frozen=True)
+class BuiltForward:
+    guard: Guard
+    plan: ForwardPlan
+    program: Program
+    usual_backward: tracing.TracedBackward | None = None
+
+
+class Builder:
+    def __init__(
+        self,
+        graph: GraphModule,
+        signature: Signature,
+        compile_aten: CompileAten,
+        inductor_options: Mapping[str, Any],
+        raise_on_failure: bool,
+    ) -> None:
+        self.graph, self.signature = graph, signature
+        self.raise_on_failure = raise_on_failure
+        self._compile_aten, self._options = compile_aten, dict(inductor_options)
+        compiler = f"{compile_aten.__module__}.{getattr(compile_aten, '__qualname__', '<')}"
+        # A closure's name does not say what it does.
+        text = None if "<" in compiler else cache.graph_key(graph)
+        self._key = text and f"{text} {signature} {compiler} {sorted(self._options.items())}"
+
+    def _shelf(self, request: Request, *more: Any) -> cache.Shelf:
+        return cache.Shelf(self._key and f"{self._key} {request.ambient} {request.weights} {more}")
+
+    def _with_options(self) -> Any:
+        from torch._inductor import config
+
+        return config.patch(self._options)
+
+    def _compile(self, graph: GraphModule, role: Role) -> Program:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return self._compile_aten(graph, role)
+
+    def forward(self, request: Request) -> BuiltForward:
+        with self._with_options():
+            shelf = self._shelf(request)
+            if found := shelf.find(request.values):
+                built = BuiltForward(found[0], *found[1])
+            else:
+                try:
+                    traced = tracing.trace_forward(self.graph, self.signature, request)
+                except Untraceable:
+                    raise
+                except Exception as error:
+                    raise TraceFailed from error
+                program = self._compile(traced.graph, "forward" if traced.plan.roots else "inference")
+                shelf.store(traced.guard, (traced.plan, program))
+                built = BuiltForward(traced.guard, traced.plan, program, traced.usual_backward)
+        record(built.program.decisions)
+        return built
+
+    def backward(
+        self, request: Request, forward: BuiltForward, wanted: BackwardRequest
+    ) -> tuple[Guard, Program]:
+        with self._with_options():
+            shelf = self._shelf(request, forward.plan.digest, forward.plan.saved, wanted)
+            found = shelf.find(request.values)
+            if found is None:
+                traced = forward.usual_backward
+                if traced is None or traced.request != wanted:
+                    traced = tracing.trace_backward(
+                        self.graph, self.signature, request, forward.plan, wanted
+                    )
+                found = traced.guard, self._compile(traced.graph, "backward")
+                shelf.store(*found)
+        record(found[1].decisions)
+        return found

@@ -1,0 +1,118 @@
+"""Turns elementwise in-place calls into functional ones, so that they can fuse.
+
+Every other write stays the ATen call that eager makes, on the very memory that eager writes to.
+That is right for any view and any overlap, which general functionalization is not.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
+
+from inductor_safe.capture.aliasing import Memory, is_view, writes
+
+aten = torch.ops.aten
+
+Evaluate = Callable[[OpOverload, Any, Any], Any]
+
+
+def remove_in_place_calls(graph: Graph, evaluate: Evaluate) -> None:
+    memory = Memory(graph.nodes)
+    for node in list(graph.nodes):
+        functional = _functional_twin(node.target) if isinstance(node.target, OpOverload) else None
+        if functional is None or not _is_plain_update(node, functional, memory, evaluate):
+            continue
+        node.target = functional
+        if _write_can_be_seen(node, memory):
+            _write_back(node, memory)
+
+
+@functools.cache
+def _functional_twin(op: OpOverload) -> OpOverload | None:
+    if op.namespace != "aten" or not op._opname.endswith("_"):
+        return None
+    packet = getattr(aten, op._opname[:-1], None)
+    for overload in packet.overloads() if packet else ():
+        twin = getattr(packet, overload)
+        if _parameters(twin) == _parameters(op) and torch.Tag.pointwise in twin.tags:
+            return None if torch.Tag.nondeterministic_seeded in twin.tags else twin
+    return None
+
+
+def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+    return [(parameter.name, str(parameter.type)) for parameter in op._schema.arguments]
+
+
+def _is_plain_update(node: Node, twin: OpOverload, memory: Memory, evaluate: Evaluate) -> bool:
+    """Whether the twin walks the elements as the in-place call does, and refuses what it does."""
+    target, *others = node.all_input_nodes
+    if any(memory.owner[other] is memory.owner[target] for other in others):
+        return False
+    before: Tensor = target.meta["val"]
+    if before.is_conj() or before.is_neg() or not is_non_overlapping_and_dense_or_false(before):
+        return False
+    after = evaluate(twin, *map_arg((node.args, node.kwargs), lambda n: n.meta["val"]))
+    if (after.dtype, after.dim()) != (before.dtype, before.dim()):
+        return False
+    if not statically_known_true(sym_eq((*after.shape, *after.stride()), (*before.shape, *before.stride()))):
+        return False
+    node.meta["val"] = after
+    return True
+
+
+def _write_can_be_seen(node: Node, memory: Memory) -> bool:
+    members = memory.members[memory.owner[node]]
+    if memory.is_seen_outside(node) or any(m.target is aten.as_strided.default for m in members):
+        return True
+    here = memory.position[node]
+    return any(
+        memory.position[user] > here
+        for member in members
+        if memory.position[member] < here
+        for user in member.users
+    )
+
+
+def _write_back(node: Node, memory: Memory) -> None:
+    """Follow `node` with a `copy_` into the tensor that it used to update."""
+    owner, here = memory.owner[node], memory.position[node]
+    target = node.all_input_nodes[0]
+    if _is_overwritten_unread(target, node, memory):
+        earlier = target
+        target, value = earlier.all_input_nodes
+        node.replace_input_with(earlier, value)
+        node.graph.erase_node(earlier)
+    later_writes = [memory.position[w] for w in memory.writers[owner] if memory.position[w] > here]
+    next_write = min(later_writes, default=len(memory.position))
+
+    readers = list(node.users)
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(aten.copy_.default, (target, node))
+    copy.meta.update(node.meta, val=target.meta["val"], writes_back=True)
+    memory.position[copy], memory.owner[copy] = here, owner
+    memory.members[owner].append(copy)
+    for user in readers:
+        only_reads = isinstance(user.target, OpOverload) and not is_view(user) and not writes(user)
+        if not (only_reads and memory.position[user] < next_write):
+            user.replace_input_with(node, copy)
+
+
+def _is_overwritten_unread(copy: Node, update: Node, memory: Memory) -> bool:
+    if not copy.meta.get("writes_back") or list(copy.users) != [update]:
+        return False
+    start, end = memory.position[copy], memory.position[update]
+    return not any(
+        start < memory.position[user] < end
+        for member in memory.members[memory.owner[copy]]
+        if member is not copy.args[1]
+        for user in member.users
+    )

@@ -1,0 +1,177 @@
+"""How a graph's outputs are put together from what its forward program returns.
+
+Autograd must know when two outputs, or an output and an input, share memory, or a later write to
+one would miss the gradient of the other. Such views are taken outside the compiled node.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from inductor_safe.capture.aliasing import Memory, is_view
+from inductor_safe.capture.edges import Tape, target_of
+from inductor_safe.capture.layouts import SYMBOLIC
+from inductor_safe.capture.recorder import Recorder
+from inductor_safe.capture.refusal import Untraceable
+
+
+@dataclass(frozen=True)
+class Input:
+    index: int
+
+
+@dataclass(frozen=True)
+class Result:
+    index: int
+
+
+@dataclass(frozen=True)
+class View:
+    """Its arguments may be inputs, results and earlier views."""
+
+    op: OpOverload
+    args: Any
+    kwargs: Any
+
+
+@dataclass(frozen=True)
+class ViewResult:
+    index: int
+
+
+@dataclass(frozen=True)
+class Root:
+    """A result that has a gradient: an output of Dynamo's graph, or the base of one."""
+
+    result: int
+    output: int
+    is_base: bool
+    stays_a_view: bool
+
+
+@dataclass(frozen=True)
+class Assembly:
+    outputs: tuple[Any, ...]
+    views: tuple[View, ...]
+
+    def __call__(self, args: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        made: list[Tensor] = []
+        sources = {Input: args, Result: results, ViewResult: made}
+
+        def fetch(value: Any) -> Any:
+            source = sources.get(type(value))
+            return value if source is None else source[value.index]
+
+        if self.views:
+            with torch.enable_grad():
+                for view in self.views:
+                    operands, options = map_aggregate((view.args, view.kwargs), fetch)  # type: ignore[misc]
+                    made.append(view.op(*operands, **options))
+        return tuple(map(fetch, self.outputs))
+
+
+class OutputPlan:
+    def __init__(self, recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._recorder = recorder
+        self._memory = Memory(recorder.graph.nodes)
+        self._placed: dict[int, Any] = {
+            id(value): Input(index) for index, value in enumerate(inputs) if isinstance(value, Tensor)
+        }
+        self._views: dict[Node, View] = {}
+        self._retaken: list[Tensor] = []
+        self.results: list[Node] = []
+        self.roots: list[Root] = []
+        self.root_tensors: list[Tensor] = []
+        differentiable = {id(v): v for v in outputs if getattr(v, "grad_fn", None) is not None}
+        self._sharers = Counter(self._owner(tensor) for tensor in differentiable.values())
+        placed = tuple(self._place(value, index) for index, value in enumerate(outputs))
+        # Views are taken in eager's order, which is the order of their addends.
+        order = sorted(self._views, key=self._memory.position.__getitem__)
+        slots = {node: ViewResult(index) for index, node in enumerate(order)}
+
+        def resolved(value: Any) -> Any:
+            return map_arg(value, slots.__getitem__)
+
+        views = [self._views[node] for node in order]
+        self.assembly = Assembly(
+            resolved(placed), tuple(View(v.op, resolved(v.args), resolved(v.kwargs)) for v in views)
+        )
+
+    def _owner(self, tensor: Tensor) -> Node:
+        return self._memory.owner[self._recorder.node_of(tensor)]
+
+    def _result(self, node: Any) -> Any:
+        if not isinstance(node, Node):
+            return node
+        self.results.append(node)
+        return Result(len(self.results) - 1)
+
+    def _place(self, value: Any, output: int, *, is_base: bool = False) -> Any:
+        if isinstance(value, SYMBOLIC):
+            return self._result(self._recorder.argument(value))
+        if not isinstance(value, Tensor):
+            if value is not None and not isinstance(value, int | float | str):
+                raise Untraceable(f"it returns a {type(value).__name__}")
+            return value
+        if id(value) not in self._placed:
+            self._placed[id(value)] = self._place_tensor(value, output, is_base)
+        return self._placed[id(value)]
+
+    def _place_tensor(self, tensor: Tensor, output: int, is_base: bool) -> Any:
+        node = self._recorder.node_of(tensor)
+        if tensor.grad_fn is None:
+            if tensor.requires_grad and not tensor._is_view():
+                raise Untraceable("it returns a new leaf that requires a gradient")
+            if self._recorder.tensor_of[node] is not tensor:
+                node = self._recorder.emit(torch.ops.aten.detach.default, (tensor,), {}, tensor)
+            return self._result(node)
+        owner = self._owner(tensor)
+        is_shared = owner.op != "call_function" or self._sharers[owner] > 1
+        # Eager forbids writes to the views that `split` and its kin make. So does a custom node.
+        is_sealed = tensor._is_view() and (
+            torch._C._autograd._get_creation_meta(tensor) != torch._C._autograd.CreationMeta.DEFAULT
+        )
+        if is_shared and tensor._is_view() and not is_sealed:
+            self._retaken.append(tensor)
+            return self._retake(node, tensor._base, output)
+        self.roots.append(Root(len(self.results), output, is_base, is_sealed))
+        self.root_tensors.append(tensor)
+        return self._result(node)
+
+    def _retake(self, node: Node, base: Any, output: int) -> Any:
+        if self._recorder.tensor_of[node] is base:
+            return self._place(base, output, is_base=True)
+        if not is_view(node) or not isinstance(node.target, OpOverload):
+            raise Untraceable("it returns a view that it wrote to, and that needs a gradient")
+        if node not in self._views:
+            source = self._retake(node.all_input_nodes[0], base, output)
+            args, kwargs = map_arg((node.args[1:], node.kwargs), self._result)
+            self._views[node] = View(node.target, (source, *args), kwargs)
+        return node
+
+    def require_eager_order(self, tape: Tape) -> None:
+        """Views taken afterwards give their addends first. In eager they must have, too."""
+        inside = set(tape.nodes)
+        for view in self._retaken:
+            assert view._base is not None
+            with torch.enable_grad():
+                base = target_of(view._base)
+            chain = Tape([view], {base: 0}).nodes
+            oldest = chain[-1]._sequence_nr()
+            later_use = any(n._sequence_nr() > oldest and base in n.next_functions for n in inside)
+            was_written = self._memory.is_written(self._recorder.node_of(view)) and any(
+                type(node).__name__ == "AsStridedBackward0" for node in chain
+            )
+            if later_use or was_written or inside.intersection(chain):
+                raise Untraceable(
+                    "it returns a view that needs a gradient, and uses that view or its base later"
+                )

@@ -1,0 +1,173 @@
+"""Every patch to torch. Each acts only while this thread traces for this backend."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._C import DispatchKey
+
+from inductor_safe.capture.recorder import is_recording
+
+# Dynamo's translator of the frame being compiled, if it is being compiled for us.
+_our_translator: contextvars.ContextVar[Any] = contextvars.ContextVar("translator", default=None)
+
+_WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__self__")
+
+# Their C++ needs concrete sizes, and their Python forms make the same ATen calls.
+_FAITHFUL_PYTHON_FORMS = frozenset({"matmul", "broadcast_tensors", "unsafe_chunk"})
+
+
+def _is_ours(backend: Any) -> bool:
+    seen: list[Any] = []
+    while backend is not None and not any(backend is other for other in seen):
+        if getattr(backend, "keeps_eager_bits", False):
+            return True
+        seen.append(backend)
+        inner = (getattr(backend, name, None) for name in _WRAPPER_ATTRIBUTES)
+        backend = next((value for value in inner if value is not None), None)
+    return False
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    is_static = isinstance(vars(owner).get(name), staticmethod)
+    setattr(owner, name, staticmethod(patched) if is_static else patched)
+
+
+def _configure_dynamo() -> None:
+    """The backend is called after tracing, too late to set Dynamo's options."""
+    from torch._dynamo import config
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    # `addcmul_`, `addcdiv_` and `add_` would become fused multiply-adds.
+    always = {"enable_dynamo_decompositions": False}
+    # NumPy calls would become torch calls, and `assert` would raise RuntimeError. Without these
+    # the graph breaks there, which `fullgraph=True` does not allow.
+    if_graph_may_break = {"trace_numpy": False, "rewrite_assert_with_torch_assert": False}
+    for option in always | if_graph_may_break:
+        getattr(config, option)
+
+    def run(original: Any, translator: Any) -> Any:
+        if not _is_ours(translator.output.compiler_fn):
+            return original(translator)
+        options = always if translator.one_graph else always | if_graph_may_break
+        token = _our_translator.set(translator)
+        try:
+            with config.patch(options):
+                return original(translator)
+        finally:
+            _our_translator.reset(token)
+
+    _wrap(InstructionTranslator, "run", run)
+
+
+def _keep_functions_whole() -> None:
+    """Dynamo rewrites these whatever its options say, to other roundings or another dtype."""
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    def gated(handler: Any) -> Any:
+        @functools.wraps(handler)
+        def handle(*args: Any, **kwargs: Any) -> Any:
+            return None if _our_translator.get() else handler(*args, **kwargs)
+
+        return handle
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    for function in (torch.addcdiv, torch._foreach_lerp_, torch._foreach_pow, torch.full):
+        if function in handlers:
+            handlers[function] = gated(handlers[function])
+
+
+def _leave_optimizers_to_eager() -> None:
+    """Under Dynamo, `torch.optim` keeps its step count and bias corrections in float32."""
+    from torch._dynamo.convert_frame import CatchErrorsWrapper
+    from torch._dynamo.exc import unimplemented
+    from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    # Every optimizer's `step` is wrapped in this one function.
+    step_code = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+    skip_this_call = ConvertFrameReturn(
+        frame_exec_strategy=FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP),
+        apply_to_code=False,
+    )
+
+    def convert(original: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if frame.f_code is step_code and _is_ours(converter):
+            return skip_this_call
+        return original(converter, frame, *args, **kwargs)
+
+    def check_inlineable(original: Any, function: Any) -> Any:
+        if _our_translator.get() and function.get_code() is step_code:
+            unimplemented(
+                gb_type="inductor_safe leaves optimizer steps to eager",
+                context="Optimizer.step",
+                explanation="A traced step rounds differently.",
+                hints=[],
+            )
+        return original(function)
+
+    _wrap(CatchErrorsWrapper, "__call__", convert)
+    _wrap(InliningInstructionTranslator, "check_inlineable", check_inlineable)
+
+
+def _let_eager_judge_errors() -> None:
+    """When a fake kernel refuses a call, break the graph: eager raises its own class, or accepts."""
+    from torch._dynamo import utils
+
+    def refuse(original: Any, break_graph: Callable[[], Any]) -> Any:
+        translator = _our_translator.get()
+        return break_graph() if translator and not translator.one_graph else original(break_graph)
+
+    _wrap(utils, "_wrap_graph_break_with_torch_runtime_err", refuse)
+
+
+def _prefer_cpp_composites() -> None:
+    """The Python dispatcher, which symbolic sizes need, decomposes dropout, resizing and more."""
+    import torch._decomp.decompositions
+    import torch._refs
+
+    def gated(op: Any, python_form: Any) -> Any:
+        @functools.wraps(python_form)
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if is_recording():
+                return op._op_dk(DispatchKey.AutogradCPU, *args, **kwargs)
+            return python_form(*args, **kwargs)
+
+        return kernel
+
+    aten = torch.ops.aten
+    for name in set(aten) - _FAITHFUL_PYTHON_FORMS:
+        packet = getattr(aten, name)
+        for op in [getattr(packet, overload) for overload in packet]:
+            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
+                if key in op.py_kernels:
+                    op.py_kernels[key] = gated(op, op.py_kernels[key])
+                    op._dispatch_cache.clear()
+
+
+@functools.cache
+def install() -> str | None:
+    """Apply the patches, once. Returns what this torch lacks, if anything."""
+    for patch in (
+        _configure_dynamo,
+        _keep_functions_whole,
+        _leave_optimizers_to_eager,
+        _let_eager_judge_errors,
+        _prefer_cpp_composites,
+    ):
+        try:
+            patch()
+        except (ImportError, AttributeError, TypeError) as error:
+            return f"torch {torch.__version__}: {error}"
+    return None

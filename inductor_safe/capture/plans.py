@@ -1,0 +1,80 @@
+"""What a trace is asked for, and what the run time needs to know about its result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inductor_safe.capture.ambient import Ambient, Autocast
+from inductor_safe.capture.layouts import Nesting
+from inductor_safe.capture.outputs import Assembly, Root
+from inductor_safe.capture.signature import Values
+
+
+@dataclass(frozen=True)
+class Request:
+    values: Values
+    ambient: Ambient
+    weights: tuple[int, ...]  # the arguments whose casts autocast keeps
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """The layout of one output's gradient. It decides the order of sums, so it is never changed."""
+
+    layout: tuple[int, ...] | Nesting
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of(cls, gradient: Tensor, is_symbolic: bool) -> Incoming:
+        strides = gradient.stride()
+        layout = Nesting.of(gradient.shape, strides) if is_symbolic else strides
+        return cls(layout, gradient.is_conj(), gradient.is_neg())
+
+    def fake(self, root: Tensor) -> Tensor:
+        layout = self.layout
+        strides = layout.strides(root.shape) if isinstance(layout, Nesting) else layout
+        gradient = torch.empty_strided(root.shape, strides, dtype=root.dtype)
+        torch._C._set_conj(gradient, self.is_conj)
+        torch._C._set_neg(gradient, self.is_neg)
+        return gradient
+
+
+@dataclass(frozen=True)
+class BackwardRequest:
+    incoming: tuple[Incoming | None, ...]  # None where no gradient arrived
+    autocast: Autocast
+
+    @classmethod
+    def of(cls, incoming: Iterable[Incoming | None], autocast: Autocast) -> BackwardRequest:
+        off = Autocast(False, torch.bfloat16, True)
+        return cls(tuple(incoming), autocast if autocast.enabled else off)
+
+
+@dataclass(frozen=True)
+class ForwardPlan:
+    """The forward program takes numbers and then inputs. It returns results and then saved values.
+
+    An input's index counts Dynamo's arguments and then autocast's copies of the weights.
+    """
+
+    digest: str
+    pinned: frozenset[int]
+    numbers: tuple[int, ...]
+    inputs: tuple[int, ...]
+    written: tuple[int, ...]
+    written_quietly: tuple[int, ...]  # eager leaves their version alone: `.data`, running statistics
+    assembly: Assembly
+    result_count: int
+    roots: tuple[Root, ...]
+    symbolic_roots: tuple[bool, ...]
+    saved: tuple[str, ...]  # tensors last
+    saved_tensor_count: int
+    edges: tuple[int, ...]  # the input that each addend belongs to
+    draws: bool
+    in_inference_mode: bool
+    grad_enabled_after: bool

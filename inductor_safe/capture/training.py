@@ -1,0 +1,176 @@
+"""A compiled graph as one autograd node that gives the gradients of eager's many.
+
+Which gradients arrive, and with which strides, is known only when the backward pass starts. Both
+change the result, so each combination gets a backward program of its own.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_safe.capture.ambient import Autocast
+from inductor_safe.capture.building import Builder, BuiltForward, Program
+from inductor_safe.capture.edges import Tape, target_of
+from inductor_safe.capture.plans import BackwardRequest, Incoming, Request
+from inductor_safe.capture.refusal import Untraceable, report_failure
+from inductor_safe.capture.signature import Guard, Values
+from inductor_safe.capture.variant import Variant
+
+MOST_BACKWARD_PROGRAMS = 32
+
+Gradients = Sequence[Tensor | None]
+
+
+class _Start:
+    """The state before a forward pass, from which eager can repeat it."""
+
+    def __init__(self, variant: TrainingVariant, inputs: Sequence[Any]) -> None:
+        self.inputs = list(inputs)
+        for index in variant.plan.written:
+            self.inputs[index] = inputs[index].detach().clone()
+        self.versions = self._versions()
+        self.generator = torch.get_rng_state() if variant.plan.draws else None
+
+    def _versions(self) -> list[int]:
+        return [t._version for t in self.inputs if isinstance(t, Tensor) and not t.is_inference()]
+
+    def require_unchanged(self) -> None:
+        if self._versions() != self.versions:
+            raise RuntimeError(
+                "this backward pass has to repeat a compiled forward pass eagerly, and one of "
+                "its inputs has since been modified by an inplace operation"
+            )
+
+
+class TrainingVariant(Variant):
+    def __init__(self, builder: Builder, request: Request, built: BuiltForward) -> None:
+        super().__init__(builder, request, built)
+        # A repeated forward pass casts weights itself, and needs edges to them.
+        self.edges = self.plan.edges + tuple(self.cast_weights)
+        self._programs: dict[BackwardRequest, list[tuple[Guard, Program]]] = {}
+        self._lock = threading.RLock()
+        self._compiles_more = True
+        self._repeat_was_recorded = False
+
+    def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:
+        return CompiledGraph.apply((self, inputs, values), *[inputs[i] for i in self.edges])
+
+    def program_for(self, gradients: Gradients, values: Values) -> Program | None:
+        pairs = zip(gradients, self.plan.symbolic_roots, strict=True)
+        incoming = [None if g is None else Incoming.of(g, symbolic) for g, symbolic in pairs]
+        wanted = BackwardRequest.of(incoming, Autocast.current())
+        with self._lock:
+            for guard, program in self._programs.get(wanted, ()):
+                if guard.holds(values):
+                    return program
+            if not self._compiles_more:
+                return None
+            try:
+                if sum(map(len, self._programs.values())) == MOST_BACKWARD_PROGRAMS:
+                    raise Untraceable(f"it needed more than {MOST_BACKWARD_PROGRAMS} backward traces")
+                request = replace(self.request, values=values)
+                guard, program = self.builder.backward(request, self.built, wanted)
+            except Untraceable as refusal:
+                refusal.record()
+            except Exception as error:
+                report_failure(error, self.builder.raise_on_failure)
+            else:
+                self._programs.setdefault(wanted, []).append((guard, program))
+                return program
+            self._compiles_more = False
+            return None
+
+    def repeat_eagerly(self, start: _Start, gradients: Gradients) -> list[Tensor | None]:
+        """The addends, from eager's autograd on a second forward pass."""
+        if not self._repeat_was_recorded and self._compiles_more:
+            self._repeat_was_recorded = True
+            Untraceable("its backward pass is differentiated, batched or given a subclass").record()
+        start.require_unchanged()
+        create_graph = torch.is_grad_enabled()
+        args = start.inputs[: len(self.builder.signature.inputs)]
+        with torch.enable_grad():
+            for index in self.plan.written:
+                args[index] = args[index].clone().requires_grad_(index in self.edges)
+            # Aliases keep the walk from running on into the history of the inputs.
+            for index in set(self.edges).intersection(range(len(args))):
+                is_weight = index in self.request.weights and not create_graph
+                arg = args[index]
+                args[index] = arg.detach().requires_grad_() if is_weight else arg.view_as(arg)
+            with self.request.ambient.applied(), torch.random.fork_rng(devices=[]):
+                if start.generator is not None:
+                    torch.set_rng_state(start.generator)
+                outputs = self.builder.graph.forward(*args)
+            roots = [outputs[r.output]._base if r.is_base else outputs[r.output] for r in self.plan.roots]
+            owners = {target_of(args[index]): index for index in self.edges if index < len(args)}
+        tape = Tape(roots, owners)
+        found = tape.addends(args, gradients, create_graph=create_graph)
+        return self._onto_edges(found, [edge.owner for edge in tape.edges])
+
+    def _onto_edges(self, addends: Gradients, owners: Sequence[int]) -> list[Tensor | None]:
+        free: dict[int, list[int]] = {}
+        for position, owner in enumerate(self.edges):
+            free.setdefault(owner, []).append(position)
+        placed: list[Tensor | None] = [None] * len(self.edges)
+        for addend, owner in zip(addends, owners, strict=True):
+            position = free[owner].pop(0) if len(free[owner]) > 1 else free[owner][0]
+            earlier = placed[position]
+            if addend is not None:
+                placed[position] = addend if earlier is None else earlier + addend
+        return placed
+
+
+class CompiledGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[TrainingVariant, Any, Values], *edges: Tensor) -> Any:
+        variant, inputs, values = call
+        plan = variant.plan
+        ctx.variant, ctx.values, ctx.start = variant, values, _Start(variant, inputs)
+        produced = variant.run_program(inputs, values)
+        results = list(produced[: plan.result_count])
+        first_tensor = len(produced) - plan.saved_tensor_count
+        ctx.others = produced[plan.result_count : first_tensor]
+        # Detached, they can be neither an output of this node nor a view of one.
+        ctx.save_for_backward(*[tensor.detach() for tensor in produced[first_tensor:]])
+        others = dict(enumerate(results))
+        for root in plan.roots:
+            result = others.pop(root.result)
+            results[root.result] = result if root.stays_a_view else result.detach()
+        ctx.mark_non_differentiable(*[v for v in others.values() if isinstance(v, Tensor)])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *arrived: Tensor | None) -> Any:
+        variant: TrainingVariant = ctx.variant
+        gradients = [arrived[root.result] for root in variant.plan.roots]
+        present = [gradient for gradient in gradients if gradient is not None]
+        if not present:
+            return (None,) * (1 + len(variant.edges))
+        operands = [*ctx.others, *ctx.saved_tensors, *present]
+        start = ctx.start
+        if start is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True"
+            )
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.maybe_clear_saved_tensors()
+            ctx.others, ctx.start = (), None
+        is_plain = not torch.is_grad_enabled() and all(map(_is_plain, present))
+        program = variant.program_for(gradients, ctx.values) if is_plain else None
+        if program is None:
+            return (None, *variant.repeat_eagerly(start, gradients))
+        del start
+        with torch._C._DisableAutocast():
+            addends = program(operands)
+        return (None, *addends, *[None] * len(variant.cast_weights))
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    return type(gradient) is Tensor and gradient.layout == torch.strided and torch._C._has_storage(gradient)
