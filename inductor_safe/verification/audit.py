@@ -81,7 +81,7 @@ class Auditor:
 
     def _compiler(self, arguments: Mapping[str, Any]) -> Compiler:
         mode, options = arguments.get("mode"), arguments.get("options", {})
-        backend: Compiler = functools.partial(self._backend, **arguments)
+        backend: Callable[..., Any] = functools.partial(self._backend, **arguments)
         if self.__name__ == OURS:
             # Its own check would fall back to eager and so hide what we are looking for.
             backend = functools.partial(backend, options={**options, "verify": "off"})

@@ -60,7 +60,7 @@ class Call:
     def now(cls, graph: GraphModule, inputs: Sequence[Any]) -> Call:
         holders = graph.graph.find_nodes(op="placeholder")
         written = frozenset(i for i, node in enumerate(holders) if node.meta["written"])
-        names = [node.name for node in holders]
+        names = [node.meta["input_name"] for node in holders]
         return cls(inputs, names, written, Modes.current(), torch.get_rng_state())
 
     def stand_ins(self) -> StandIns:

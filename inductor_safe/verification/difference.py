@@ -169,7 +169,7 @@ def _classify_floats(got: Tensor, want: Tensor, mask: Tensor) -> tuple[Kind, int
     scale = want.double().nan_to_num(0, 0, 0).abs().max()
     slack = _ROUNDING_EPSILONS[want.element_size()]
     error = (a - b).abs()
-    if ulps > slack and error.max() > scale * slack * torch.finfo(want.dtype).eps:
+    if ulps > slack and error.max() > slack * torch.finfo(want.dtype).eps * scale:
         return Kind.VALUE, int(places[error.argmax()]), ulps
     if (zeros := (a == 0) & (b == 0)).any():
         return Kind.SIGN_OF_ZERO, int(places[_first(zeros)]), ulps

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
@@ -67,6 +67,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def is_plain(value: Any) -> bool:
@@ -165,6 +169,7 @@ def _is_pure(target: Any) -> bool:
         return target.name() in _PURE_HIGHER_ORDER
     if _schemas(target):
         return _home(target) in _PURE_NAMESPACES
-    # Dynamo wraps the user's untraced functions in trampolines that it defines itself.
-    wraps_user_code = "trampoline" in getattr(target, "__qualname__", "")
+    # Dynamo wraps the user's untraced functions in closures of its own.
+    is_closure = "<locals>" in getattr(target, "__qualname__", "")
+    wraps_user_code = is_closure and _home(target).startswith("torch._dynamo")
     return _home(target).partition(".")[0] in _PURE_PACKAGES and not wraps_user_code

@@ -17,17 +17,19 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import (
     all_nodes,
+    bytes_of,
     is_plain,
     is_uninitialised,
     mark_written,
     op_name,
 )
+from inductor_safe.verification.places import input_name
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any]], Compiled]
 
 # The rest of a node's meta belongs to the compilation that made it.
-_LASTING_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "written")
+_LASTING_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "written", "input_name")
 
 
 def copy_node(graph: Graph, node: Node, operand: Callable[[Node], Any]) -> Node:
@@ -52,6 +54,10 @@ def copy_graph(source: GraphModule) -> GraphModule:
 def private_copy(graph: GraphModule) -> GraphModule:
     """A copy that no backend can change, and that knows which of its nodes are written."""
     mark_written(graph)
+    names: set[str] = set()
+    for node in graph.graph.find_nodes(op="placeholder"):
+        node.meta["input_name"] = name if (name := input_name(node)) not in names else node.name
+        names.add(name)
     return copy_graph(graph)
 
 
@@ -78,7 +84,7 @@ def run_eagerly(graph: GraphModule) -> Compiled:
 
 
 def _fill(tensor: Tensor, byte: int) -> Tensor:
-    tensor.untyped_storage().fill_(byte)
+    bytes_of(tensor.untyped_storage()).fill_(byte)
     return tensor
 
 

@@ -97,7 +97,7 @@ class Judge:
         self.progress(f"the graph{place} differs from eager; looking for the cause")
         locator = Locator(graph, call, self.compiler, self.progress)
         locator.search()
-        departures = sorted(locator.departures, key=lambda found: found.difference.gravity)
+        departures = sorted(locator.departures, key=lambda found: found.gravity)
         notes = [f"The list may be incomplete: {note}" for note in locator.notes]
         if departures:
             graph, call = departures[0].piece.graph, departures[0].piece.call

@@ -37,6 +37,11 @@ class Departure:
     direction: str
     difference: Difference
 
+    @property
+    def gravity(self) -> tuple[int, bool, int]:
+        kind, distance = self.difference.gravity
+        return kind, self.direction == "backward", distance
+
 
 class _OutOfBudget(Exception):
     pass

@@ -26,7 +26,7 @@ class Outline:
 def leaves(label: str, value: Any, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every leaf with its path. Objects such as a transformers cache are opened too."""
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        yield f"{label} (type)", Outline(f"numpy {value.dtype}{list(value.shape)}")
+        yield f"{label} (dtype)", Outline(f"numpy {value.dtype}{list(value.shape)}")
         yield from leaves(label, value.tolist(), parents)
     elif id(value) in parents:
         yield label, Outline("a reference to its own container")

@@ -152,7 +152,7 @@ def compare_backward(actual: Observation, expected: Observation) -> list[Differe
 
 def compare(actual: Observation, expected: Observation) -> list[Difference]:
     found = compare_forward(actual, expected) + compare_backward(actual, expected)
-    return sorted(found, key=lambda difference: difference.gravity)
+    return sorted(found, key=lambda difference: difference.kind.rank)
 
 
 def describe_error(error: BaseException | None) -> str:

@@ -146,7 +146,7 @@ def cut(trace: Trace, group: Group) -> Piece:
                 copies[operand] = map_aggregate(
                     value, functools.partial(feed, is_written=is_written)
                 )
-    outputs, seeds = [], dict[int, Tensor]()
+    outputs, seeds = list[Node](), dict[int, Tensor]()
     for node in group:
         for operand in node.all_input_nodes:
             if operand not in copies:

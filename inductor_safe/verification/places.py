@@ -13,9 +13,10 @@ from inductor_safe.decisions import SourceLine
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n((?!\s*File ").*)?')
 _TORCH = Path(torch.__file__).parent
 _HERE = Path(__file__).parent
-_SUBSCRIPT = re.compile(r"""(?:\._modules)?\[['"]?([^\]'"]*)['"]?\]""")
+_SUBSCRIPT = re.compile(r"""\[['"]?([^\]'"]*)['"]?\]""")
 # Dynamo's names for the module or function that was handed to it.
 _ROOTS = {"self", "fn", "subject"}
+_PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod"}
 
 
 def source_line(node: Node) -> SourceLine | None:
@@ -24,7 +25,7 @@ def source_line(node: Node) -> SourceLine | None:
     lines = [SourceLine(file, int(line), text.strip()) for file, line, text in frames]
     lines = [line for line in lines if not Path(line.file).is_relative_to(_HERE)]
     own = [line for line in lines if not Path(line.file).is_relative_to(_TORCH)]
-    return (own or lines or [None])[-1]
+    return (own or lines)[-1] if lines else None
 
 
 def first_source_line(graph: GraphModule) -> SourceLine | None:
@@ -35,9 +36,17 @@ def first_source_line(graph: GraphModule) -> SourceLine | None:
 def module_path(node: Node) -> str:
     """The path as `named_modules` spells it, such as `layers.0.mlp`."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    if not stack:
-        return ""
-    steps = _SUBSCRIPT.sub(r".\1", stack[-1][0]).split(".")
+    return _dotted(stack[-1][0]) if stack else ""
+
+
+def input_name(node: Node) -> str:
+    """What the user calls the value behind a placeholder."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    return (_dotted(source.name) if source else "") or node.name
+
+
+def _dotted(expression: str) -> str:
+    steps = _SUBSCRIPT.sub(r".\1", expression).split(".")
     steps = steps[1:] if steps[0] in ("L", "G") else steps
     steps = steps[1:] if steps and steps[0] in _ROOTS else steps
-    return ".".join(step for step in steps if step != "_orig_mod")
+    return ".".join(step for step in steps if step not in _PLUMBING)

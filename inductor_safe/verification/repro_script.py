@@ -38,7 +38,7 @@ def observe(run: Callable) -> dict:
     except Exception as error:
         print(f"{type(error).__name__}: {error}")
         return {"error": type(error).__name__}
-    seen = {"error": None, "random state": torch.get_rng_state()}
+    seen: dict = {"error": None, "random state": torch.get_rng_state()}
     seen |= {f"input {i}": value for i, value in enumerate(inputs)}
     seen |= {f"output {i}": value for i, value in enumerate(outputs)}
     dense = {k: v for k, v in seen.items() if torch.is_tensor(v) and v.layout == torch.strided}

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from inductor_safe.bits import same_bits
-from inductor_safe.verification.effects import is_plain, storage_key
+from inductor_safe.verification.effects import bytes_of, is_plain, storage_key
 from inductor_safe.verification.nesting import attributes
 
 _INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
@@ -123,10 +123,6 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def _bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
 class Snapshot:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._storages: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
@@ -144,11 +140,11 @@ class Snapshot:
     def has_changed(self, tensor: Tensor) -> bool:
         """Whether `restore` would change the values of `tensor`."""
         pair = self._storages.get(storage_key(tensor))
-        return pair is not None and not torch.equal(*map(_bytes, pair))
+        return pair is not None and not torch.equal(*map(bytes_of, pair))
 
     def restore(self) -> None:
         for storage, saved in self._storages.values():
-            if not torch.equal(_bytes(storage), _bytes(saved)):
+            if not torch.equal(bytes_of(storage), bytes_of(saved)):
                 if storage.nbytes() != saved.nbytes():
                     storage.resize_(saved.nbytes())
                 storage.copy_(saved)

@@ -46,9 +46,8 @@ class Subject:
     ) -> Observation:
         tidy = _Tidy(backend)
         with tidy.leaving_dynamo_as_it_was():
-            run = torch.compile(
-                _new_caller(self.fn), backend=tidy, isolate_recompiles=True, **compile_arguments
-            )
+            compile_arguments |= {"backend": tidy, "isolate_recompiles": True}
+            run = torch.compile(_new_caller(self.fn), **compile_arguments)
             return self._observe(run, gradients)
 
     def _observe(self, run: Callable[..., Any], gradients: bool) -> Observation:
@@ -118,7 +117,7 @@ def _comparable(leaf: Any) -> Any:
 def _uncompiled(fn: Any) -> Any:
     if isinstance(fn, eval_frame.OptimizedModule):
         return _uncompiled(fn._orig_mod)
-    return eval_frame.innermost_fn(fn)
+    return fn if getattr(fn, "_torchdynamo_disable", False) else eval_frame.innermost_fn(fn)
 
 
 def _new_caller(subject: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,43 @@
+import copy
+
+import pytest
+import torch
+import torch._inductor
+import torch.nn.functional as F
+
+from inductor_safe import decisions
+from inductor_safe.backend import inductor_safe
+from inductor_safe.bits import same_bits
+
+
+def padded_mean(x):
+    padded = F.pad(x, (46, 0), value=1.1)
+    return padded.mean(0) > padded
+
+
+@pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
+def test_no_mode_weakens_the_promise(mode):
+    x = torch.randn(56, 1)
+    compiled = torch.compile(padded_mean, backend="inductor_safe", mode=mode)
+    assert same_bits(compiled(x), padded_mean(x))
+
+
+def test_a_bad_option_stops_the_first_compilation():
+    compiled = torch.compile(padded_mean, backend="inductor_safe", options={"freezing": True})
+    with pytest.raises(RuntimeError, match="freezing=True cannot give eager's bits"):
+        compiled(torch.randn(56, 1))
+
+
+def test_switched_off_it_is_stock_inductor(monkeypatch):
+    x = torch.randn(56, 1)
+    stock = torch.compile(padded_mean)(x)
+    monkeypatch.setenv("INDUCTOR_SAFE", "0")
+    assert not inductor_safe.keeps_eager_bits
+    with decisions.listening() as heard:
+        ours = torch.compile(padded_mean, backend="inductor_safe", options={"verify": "first"})(x)
+    assert same_bits(ours, stock)
+    assert not heard
+
+
+def test_a_copy_of_the_compile_arguments_holds_the_same_backend():
+    assert copy.deepcopy({"backend": inductor_safe})["backend"] is inductor_safe

@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from inductor_safe.cli import main
+from tests.verification.planted import faulty, named, next_float
+
+PROGRAM = """
+import sys, torch
+if __name__ == "__main__":
+    wave = torch.compile(lambda x: x.sin() * 2)
+    wave(torch.ones(3))
+    print("arguments", sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text, name="program.py"):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def wrong_sine():
+    torch._dynamo.register_backend(faulty(next_float, named("sin")), name="wrong_sine")
+    return "wrong_sine"
+
+
+def test_a_program_runs_as_main_with_its_own_arguments(script, capsys):
+    original = torch.compile
+    assert main(["check", script(PROGRAM), "--json", "-m", "x"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "arguments ['--json', '-m', 'x']",
+        "",
+        "Backend inductor_safe agrees with eager, bit for bit (1 graph).",
+    ]
+    assert torch.compile is original
+
+
+def test_a_difference_exits_1_and_is_written_where_the_user_asked(
+    script, wrong_sine, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    program = script(PROGRAM + "    import os; os.chdir('..'); sys.exit(3)")
+    assert main(["check", "--backend", wrong_sine, "--json", "out.json", program]) == 1
+    assert f"{program}:4: wave = " in capsys.readouterr().out
+    assert json.loads((tmp_path / "out.json").read_text())["status"] == "differs"
+
+
+def test_a_backend_that_the_program_names_is_kept_and_checked(script, wrong_sine):
+    assert main(["check", script(PROGRAM.replace("* 2", f"* 2, backend={wrong_sine!r}"))]) == 1
+
+
+def test_a_program_that_ends_in_a_thread_is_waited_for(script, wrong_sine):
+    program = """
+        import threading, torch
+        threading.Timer(0.2, torch.compile(lambda x: x.sin()), [torch.ones(3)]).start()
+    """
+    assert main(["check", "--backend", wrong_sine, script(program)]) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("print('hello')", "Nothing was compiled"),
+        (PROGRAM + "    raise KeyError('lost')", "The program failed: KeyError: 'lost'"),
+        (PROGRAM + "    sys.exit(1)", "exited with 1"),
+        ("def (", "SyntaxError"),
+    ],
+)
+def test_a_program_that_shows_nothing_exits_2(script, capsys, text, message):
+    assert main(["check", "--backend", "eager", script(text)]) == 2
+    assert message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "required"),
+        (["check"], "name a script"),
+        (["check", "-m"], "name a script"),
+        (["check", "missing.py"], "there is no script missing.py"),
+        (["check", "--json", "no/such/folder.json", __file__], "its folder does not exist"),
+        (["check", "--json", __file__, __file__], "would overwrite a program"),
+    ],
+)
+def test_a_wrong_call_exits_2(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert message in capsys.readouterr().err
+
+
+def test_an_unknown_backend_stops_before_the_program_starts(script, capsys):
+    assert main(["check", "--backend", "inducter", script("print('started')")]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, "no backend named 'inducter'" in printed.err) == ("", True)
+
+
+def test_pytest_runs_as_a_module(script, tmp_path):
+    script(
+        """
+        import torch
+        def test_it():
+            torch.compile(lambda x: x.sin())(torch.ones(3))
+        """,
+        "test_it.py",
+    )
+    command = [sys.executable, "-m", "inductor_safe", "check", "--backend", "aot_eager"]
+    done = subprocess.run(
+        [*command, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 passed" in done.stdout
+    assert done.stdout.endswith("Backend aot_eager agrees with eager, bit for bit (1 graph).\n")
