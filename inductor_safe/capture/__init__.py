@@ -1,10 +1,10 @@
 """From Dynamo's graph to the ATen calls that eager would make, forward and backward.
 
-    patches       keeps Dynamo from rewriting the program
-    tracing       runs the graph on fake tensors (interpreter, interception, recorder, layouts)
-                  and cuts up the recording (outputs, edges, partition, mutation)
-    building      hands each graph to the compiler, or finds the program in the cache
-    runtime       picks a variant for each call (variant, training)
+patches       keeps Dynamo from rewriting the program
+tracing       runs the graph on fake tensors (interpreter, interception, recorder, layouts)
+              and cuts up the recording (outputs, edges, partition, mutation)
+building      hands each graph to the compiler, or finds the program in the cache
+runtime       picks a variant for each call (variant, training)
 """
 
 from __future__ import annotations
@@ -50,4 +50,6 @@ def compile_graph(
     except Untraceable as refusal:
         refusal.record()
         return graph.forward
-    return CapturedGraph(Builder(graph, signature, compile_aten, inductor_options, raise_on_failure))
+    return CapturedGraph(
+        Builder(graph, signature, compile_aten, inductor_options, raise_on_failure)
+    )

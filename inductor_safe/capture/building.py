@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Guard, Signature
 from inductor_safe.decisions import CompiledGraph, Role, record
+from inductor_safe.verification.graphs import run_eagerly
 
 
 class Program(Protocol):
@@ -55,6 +57,10 @@ class Builder:
         text = None if "<" in compiler else cache.graph_key(graph)
         self._key = text and f"{text} {signature} {compiler} {sorted(self._options.items())}"
 
+    @functools.cached_property
+    def eager(self) -> Callable[..., Any]:
+        return run_eagerly(self.graph)
+
     def _shelf(self, request: Request, *more: Any) -> cache.Shelf:
         return cache.Shelf(self._key and f"{self._key} {request.ambient} {request.weights} {more}")
 
@@ -79,7 +85,9 @@ class Builder:
                     raise
                 except Exception as error:
                     raise TraceFailed from error
-                program = self._compile(traced.graph, "forward" if traced.plan.roots else "inference")
+                program = self._compile(
+                    traced.graph, "forward" if traced.plan.roots else "inference"
+                )
                 shelf.store(traced.guard, (traced.plan, program))
                 built = BuiltForward(traced.guard, traced.plan, program, traced.usual_backward)
         record(built.program.decisions)

@@ -79,7 +79,9 @@ class EagerCall:
 def eager_gradients(
     pullback: Pullback, wanted: Sequence[int], *gradients: Tensor | None
 ) -> tuple[Tensor, ...]:
-    arrived = [pair for pair in zip(pullback.results, gradients, strict=True) if pair[1] is not None]
+    arrived = [
+        pair for pair in zip(pullback.results, gradients, strict=True) if pair[1] is not None
+    ]
     return torch.autograd.grad(
         [result for result, _ in arrived],
         [pullback.operands[index] for index in wanted],

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,48 +16,41 @@ from inductor_safe.capture.eager_calls import record_eager_call
 from inductor_safe.capture.layouts import SYMBOLIC, is_symbolic
 from inductor_safe.capture.recorder import Recorder
 
-Condition = Callable[[list[Any]], bool]
+log = logging.getLogger("inductor_safe")
+aten = torch.ops.aten
 
-
-def _always(arguments: list[Any]) -> bool:
-    return True
-
-
-def _differentiated(arguments: list[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
-
-
-def _last_is_differentiated(arguments: list[Any]) -> bool:
-    return _differentiated(arguments[2:])
-
-
-def _sizes_vary(arguments: list[Any]) -> bool:
-    return any(is_symbolic(a) if isinstance(a, Tensor) else isinstance(a, SYMBOLIC) for a in arguments)
-
-
-@dataclass(frozen=True)
-class Rule:
-    names: tuple[str, ...]
-    applies: Condition
-    one_node: bool  # eager's autograd gives each operand a single addend
-
-
-RULES = (
-    # Traced, their derivatives assume that there are zeros and avoid the division.
-    Rule(("prod", "cumprod", "cumprod_"), _differentiated, one_node=True),
-    # Traced, the gradient of the fill value sums zeros too, and so in another order.
-    Rule(("masked_fill", "masked_fill_"), _last_is_differentiated, one_node=True),
-    # Traced, it skips the range check.
-    Rule(("one_hot",), _always, one_node=True),
-    # Traced, they compute the vectors as well, with another LAPACK routine.
-    Rule(("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"), _always, one_node=True),
-    Rule(("linalg_cond", "linalg_matrix_rank", "nuclear_norm"), _always, one_node=False),
-    # The C++ needs concrete sizes.
-    Rule(("interpolate",), _sizes_vary, one_node=True),
+# Composite functions, by name, whose C++ does something else when traced.
+_NEVER_TRACED = frozenset(
+    # They skip their checks on the values of an argument.
+    {"one_hot", "quantile", "nanquantile", "cov", "ctc_loss", "istft"}
     # They choose between oneDNN and native cells, and keep a workspace that is no tensor.
-    Rule(("lstm", "gru", "rnn_tanh", "rnn_relu"), _always, one_node=False),
+    | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 )
-_RULE_FOR = {name: rule for rule in RULES for name in rule.names}
+
+# Any function that reaches one of these is run by eager. Traced, norms, ranks and condition
+# numbers ask them for the vectors as well, which takes another LAPACK routine.
+_DECOMPOSITIONS = frozenset(
+    {aten._linalg_svd.default, aten._linalg_eigh.default, aten.linalg_eig.default}
+)
+
+# So is any function that reaches one of these and is differentiated.
+_TRACED_DERIVATIVE_DIFFERS = frozenset(
+    # It assumes that there are zeros, and avoids the division.
+    {aten.prod.default, aten.prod.dim_int, aten.cumprod.default, aten.cumprod_.default}
+    # It multiplies by a mask instead of filling through it, which signs the zeros.
+    | {aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default}
+    # The fill value's gradient sums zeros too, and so in another order.
+    | {aten.masked_fill.Tensor, aten.masked_fill_.Tensor}
+    # It builds its result out of place, in another layout.
+    | {aten.linalg_householder_product.default, aten.ormqr.default}
+    # It takes the route for singular matrices, or does not reuse the factors.
+    | {aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default}
+)
+
+_BLIND_TO_FLOATS = frozenset(
+    {"add", "sub", "mul", "div", "radd", "rsub", "rmul", "rdiv", "truediv", "rtruediv"}
+    | {"lerp", "addcmul", "addcdiv"}
+)
 
 
 def _name_of(function: Any) -> str:
@@ -65,26 +58,58 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__).partition(".")[0]
 
 
+def _sizes_vary(arguments: list[Any]) -> bool:
+    return any(
+        is_symbolic(a) if isinstance(a, Tensor) else isinstance(a, SYMBOLIC) for a in arguments
+    )
+
+
+def _may_read_float(name: str, args: Any, kwargs: Any) -> bool:
+    if name.strip("_") in _BLIND_TO_FLOATS:
+        return False
+    arguments = tree_leaves((args, kwargs))
+    return all(any(isinstance(a, kind) for a in arguments) for kind in (Tensor, torch.SymFloat))
+
+
 class Interceptor(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, *, hides_floats: bool) -> None:
+        """`hides_floats` leaves to eager the calls that might need a varying float's value."""
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.hides_floats = recorder, hides_floats
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.recorder.is_paused:
             return func(*args, **kwargs)
         name = _name_of(func)
-        if isinstance(func, HigherOrderOperator):
+        needs_sizes = name == "interpolate" and _sizes_vary(tree_leaves((args, kwargs)))
+        if needs_sizes or isinstance(func, HigherOrderOperator):
             return record_eager_call(self.recorder, name, func, args, kwargs, one_node=True)
-        rule = _RULE_FOR.get(name)
-        if rule and rule.applies(tree_leaves((args, kwargs))):
-            return record_eager_call(self.recorder, name, func, args, kwargs, one_node=rule.one_node)
-        last = self.recorder.last_node()
-        try:
-            return func(*args, **kwargs)
-        except Exception:
-            # Its C++ reads data, or needs concrete sizes. An error of the program's own is raised
-            # again, by the second attempt or by eager at run time.
+        if name not in _NEVER_TRACED and not (
+            self.hides_floats and _may_read_float(name, args, kwargs)
+        ):
+            last = self.recorder.last_node()
+            try:
+                result = func(*args, **kwargs)
+            except Exception as error:
+                # Its C++ reads data, or needs concrete sizes. An error of the program's own is
+                # raised again, by the second attempt or by eager at run time.
+                log.debug("%s is left to eager, since tracing it raised %r", name, error)
+            else:
+                if not any(map(self._differs_when_traced, self.recorder.nodes_after(last))):
+                    return result
             self.recorder.forget_after(last)
-            return record_eager_call(self.recorder, name, func, args, kwargs, one_node=False)
+        return record_eager_call(self.recorder, name, func, args, kwargs, one_node=False)
+
+    def _differs_when_traced(self, node: Node) -> bool:
+        if node.target in _DECOMPOSITIONS:
+            return True
+        if node.target not in _TRACED_DERIVATIVE_DIFFERS or not torch.is_grad_enabled():
+            return False
+        is_fill = node.target in (aten.masked_fill.Tensor, aten.masked_fill_.Tensor)
+        operands = node.all_input_nodes[-1:] if is_fill else node.all_input_nodes
+        # Under `torch.func`, what requires a gradient is a wrapper that the recorder never sees.
+        tensors = [self.recorder.tensor_of.get(operand) for operand in operands]
+        return torch._C._are_functorch_transforms_active() or any(
+            tensor is not None and tensor.requires_grad for tensor in tensors
+        )

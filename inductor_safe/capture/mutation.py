@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
-from inductor_safe.capture.aliasing import Memory, is_view, writes
+from inductor_safe.capture.aliasing import Memory, is_view, source_of, writes
 
 aten = torch.ops.aten
 
@@ -27,6 +27,7 @@ Evaluate = Callable[[OpOverload, Any, Any], Any]
 
 def remove_in_place_calls(graph: Graph, evaluate: Evaluate) -> None:
     memory = Memory(graph.nodes)
+    moved: set[Node] = set()
     for node in list(graph.nodes):
         functional = _functional_twin(node.target) if isinstance(node.target, OpOverload) else None
         if functional is None or not _is_plain_update(node, functional, memory, evaluate):
@@ -34,6 +35,20 @@ def remove_in_place_calls(graph: Graph, evaluate: Evaluate) -> None:
         node.target = functional
         if _write_can_be_seen(node, memory):
             _write_back(node, memory)
+        else:
+            moved.add(node)
+    _move_aliases(graph, moved)
+
+
+def _move_aliases(graph: Graph, moved: set[Node]) -> None:
+    """Fake values must share a storage exactly where real ones do."""
+    for node in graph.nodes:
+        source = source_of(node)
+        if source is None or source not in moved:
+            continue
+        moved.add(node)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+        node.meta["val"] = node.target(*args, **kwargs) if is_view(node) else source.meta["val"]
 
 
 @functools.cache
@@ -63,7 +78,9 @@ def _is_plain_update(node: Node, twin: OpOverload, memory: Memory, evaluate: Eva
     after = evaluate(twin, *map_arg((node.args, node.kwargs), lambda n: n.meta["val"]))
     if (after.dtype, after.dim()) != (before.dtype, before.dim()):
         return False
-    if not statically_known_true(sym_eq((*after.shape, *after.stride()), (*before.shape, *before.stride()))):
+    if not statically_known_true(
+        sym_eq((*after.shape, *after.stride()), (*before.shape, *before.stride()))
+    ):
         return False
     node.meta["val"] = after
     return True

@@ -84,7 +84,9 @@ class OutputPlan:
         self._recorder = recorder
         self._memory = Memory(recorder.graph.nodes)
         self._placed: dict[int, Any] = {
-            id(value): Input(index) for index, value in enumerate(inputs) if isinstance(value, Tensor)
+            id(value): Input(index)
+            for index, value in enumerate(inputs)
+            if isinstance(value, Tensor)
         }
         self._views: dict[Node, View] = {}
         self._retaken: list[Tensor] = []

@@ -22,7 +22,9 @@ from inductor_safe.capture.refusal import Untraceable
 aten = torch.ops.aten
 
 # Cheaper to repeat inside a fused kernel than to store and load.
-_CHEAP = frozenset({"add", "sub", "rsub", "mul", "neg", "_to_copy", "eq", "ne", "lt", "le", "gt", "ge"})
+_CHEAP = frozenset(
+    {"add", "sub", "rsub", "mul", "neg", "_to_copy", "eq", "ne", "lt", "le", "gt", "ge"}
+)
 
 
 def _is_scalar_arithmetic(node: Node) -> bool:
@@ -38,7 +40,11 @@ def _is_pure(node: Node) -> bool:
     op = node.target
     if op is operator.getitem:
         return _is_pure(node.all_input_nodes[0])
-    return isinstance(op, OpOverload) and op.namespace == "aten" and not (writes(node) or is_random(op))
+    return (
+        isinstance(op, OpOverload)
+        and op.namespace == "aten"
+        and not (writes(node) or is_random(op))
+    )
 
 
 def _cannot_be_noticed(node: Node) -> bool:

@@ -138,10 +138,14 @@ def _prefer_cpp_composites() -> None:
     import torch._refs
 
     def gated(op: Any, python_form: Any) -> Any:
+        key = DispatchKey.CompositeImplicitAutograd
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            key = DispatchKey.Autograd
+
         @functools.wraps(python_form)
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if is_recording():
-                return op._op_dk(DispatchKey.AutogradCPU, *args, **kwargs)
+                return op._op_dk(key, *args, **kwargs)
             return python_form(*args, **kwargs)
 
         return kernel

@@ -22,6 +22,14 @@ class Request:
 
 
 @dataclass(frozen=True)
+class FloatPolicy:
+    """How a trace treats Python floats that vary."""
+
+    pinned: frozenset[int]  # these are constants, and guarded
+    hidden: bool  # calls that might ask for the value of any other are left to eager
+
+
+@dataclass(frozen=True)
 class Incoming:
     """The layout of one output's gradient. It decides the order of sums, so it is never changed."""
 
@@ -63,11 +71,13 @@ class ForwardPlan:
     """
 
     digest: str
-    pinned: frozenset[int]
+    floats: FloatPolicy
     numbers: tuple[int, ...]
     inputs: tuple[int, ...]
     written: tuple[int, ...]
-    written_quietly: tuple[int, ...]  # eager leaves their version alone: `.data`, running statistics
+    written_quietly: tuple[
+        int, ...
+    ]  # eager leaves their version alone: `.data`, running statistics
     assembly: Assembly
     result_count: int
     roots: tuple[Root, ...]

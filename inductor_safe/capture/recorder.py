@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ import sympy
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
@@ -61,6 +62,8 @@ def is_random(op: Any) -> bool:
 
 
 class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
         self.fake_mode = fake_mode
@@ -88,7 +91,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.random_calls += is_random(func)
+        is_higher_order = isinstance(func, HigherOrderOperator)
+        self.random_calls += is_higher_order or is_random(func)  # A body may draw, unseen.
+        if is_higher_order and not self.is_paused:
+            raise Untraceable(f"{func} is called from inside another function")
         if self.is_paused or func.namespace == "prim":
             return func(*args, **kwargs)
         name = func._opname if func.namespace == "aten" else ""
@@ -168,7 +174,10 @@ class Recorder(TorchDispatchMode):
     def bind(self, node: Node, value: Any) -> None:
         """From now on `value`, and anything nested in it, stands for the result of `node`."""
         if isinstance(value, tuple | list):
-            items = [self._node("call_function", operator.getitem, (node, i), {}) for i in range(len(value))]
+            items = [
+                self._node("call_function", operator.getitem, (node, i), {})
+                for i in range(len(value))
+            ]
             for item, part in zip(items, value, strict=True):
                 self.bind(item, part)
             node.meta["val"] = tuple(item.meta["val"] for item in items)
@@ -239,18 +248,23 @@ class Recorder(TorchDispatchMode):
 
     def _arithmetic(self, function: Callable[..., Any], *operands: Any) -> Any:
         node = self._node("call_function", function, operands, {})
-        node.meta["val"] = function(*(v.meta["val"] if isinstance(v, Node) else v for v in operands))
+        node.meta["val"] = function(
+            *(v.meta["val"] if isinstance(v, Node) else v for v in operands)
+        )
         return node
 
     def last_node(self) -> Node | None:
         return next(iter(reversed(self.graph.nodes)), None)
 
+    def nodes_after(self, last: Node | None) -> list[Node]:
+        return list(itertools.takewhile(lambda node: node is not last, reversed(self.graph.nodes)))
+
     def forget_after(self, last: Node | None) -> None:
         """Undo what a call recorded before it failed."""
-        erased = set()
-        while (node := self.last_node()) is not last and node is not None:
-            erased.add(node)
+        newest_first = self.nodes_after(last)
+        for node in newest_first:
             self.graph.erase_node(node)
+        erased = set(newest_first)
         self._known = {key: pair for key, pair in self._known.items() if pair[1] not in erased}
         for table in (self.symbol_nodes, self._expressions):
             for expr in [expr for expr, node in table.items() if node in erased]:

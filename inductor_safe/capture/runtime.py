@@ -36,8 +36,11 @@ class CapturedGraph:
         ]
 
     def __call__(self, *args: Any) -> Any:
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-            return self._builder.graph.forward(*args)
+        if (
+            torch._C._are_functorch_transforms_active()
+            or torch.autograd.forward_ad._current_level >= 0
+        ):
+            return self._builder.eager(*args)
         values = self._read(args)
         conditions = attention_switches(), self._weights(args)
         for traced_under, holds, variant in self._variants:
@@ -58,8 +61,8 @@ class CapturedGraph:
             assert isinstance(failure.__cause__, Exception)
             error = failure.__cause__
         else:
-            return variant(args, values) if variant else self._builder.graph.forward(*args)
-        result = self._builder.graph.forward(*args)  # If eager refuses the call too, that is the error.
+            return variant(args, values) if variant else self._builder.eager(*args)
+        result = self._builder.eager(*args)  # If eager refuses the call too, that is the error.
         report_failure(error, self._builder.raise_on_failure)
         self._compiles_more = False
         return result
@@ -84,7 +87,9 @@ class CapturedGraph:
             except Exception as error:
                 report_failure(error, self._builder.raise_on_failure)
             else:
-                variant = (TrainingVariant if built.plan.roots else Variant)(self._builder, request, built)
+                variant = (TrainingVariant if built.plan.roots else Variant)(
+                    self._builder, request, built
+                )
                 self._variants.append((conditions, built.guard.holds, variant))
                 return variant
             self._compiles_more = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -23,10 +24,12 @@ from inductor_safe.capture.interception import Interceptor
 from inductor_safe.capture.interpreter import GraphRunner, Provenance
 from inductor_safe.capture.layouts import SYMBOLIC, Nesting, hints, is_symbolic
 from inductor_safe.capture.outputs import OutputPlan
-from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Incoming, Request
+from inductor_safe.capture.plans import BackwardRequest, FloatPolicy, ForwardPlan, Incoming, Request
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable, summary
 from inductor_safe.capture.signature import Guard, Signature, Symbols, TensorSpec
+
+log = logging.getLogger("inductor_safe")
 
 T = TypeVar("T")
 
@@ -47,13 +50,24 @@ class TracedForward:
 
 
 def trace_forward(graph: GraphModule, signature: Signature, request: Request) -> TracedForward:
+    def attempt(floats: FloatPolicy) -> tuple[TracedForward, frozenset[int]]:
+        trace = _Trace(graph, signature, request, floats)
+        return trace.run(trace.forward_graphs), trace.symbols.floats_to_pin()
+
     pinned = frozenset(signature.settled_floats)
-    while True:
-        trace = _Trace(graph, signature, request, pinned)
-        traced = trace.run(trace.forward_graphs)
-        if not trace.symbols.floats_to_pin():
-            return traced
-        pinned |= trace.symbols.floats_to_pin()
+    traced, needed = attempt(FloatPolicy(pinned, hidden=False))
+    if needed:
+        # Pinning a float costs a compilation per value, so first try to do without its value.
+        try:
+            traced, still_needed = attempt(FloatPolicy(pinned, hidden=True))
+            if not still_needed:
+                return traced
+        except Untraceable as refusal:
+            log.debug("a float has to be pinned: %s", refusal)
+    while needed:
+        pinned |= needed
+        traced, needed = attempt(FloatPolicy(pinned, hidden=False))
+    return traced
 
 
 def trace_backward(
@@ -63,7 +77,7 @@ def trace_backward(
     plan: ForwardPlan,
     wanted: BackwardRequest,
 ) -> TracedBackward:
-    trace = _Trace(graph, signature, request, plan.pinned)
+    trace = _Trace(graph, signature, request, plan.floats)
     return trace.run(lambda: trace.backward_graph(plan, wanted))
 
 
@@ -75,13 +89,11 @@ class _NotALeaf(torch.autograd.Function):
 
 class _Trace:
     def __init__(
-        self, graph: GraphModule, signature: Signature, request: Request, pinned: frozenset[int]
+        self, graph: GraphModule, signature: Signature, request: Request, floats: FloatPolicy
     ) -> None:
-        self.graph, self.signature, self.request, self.pinned = graph, signature, request, pinned
-        self.symbols = Symbols(signature, request.values, pinned)
-        self.fake_mode = FakeTensorMode(
-            shape_env=self.symbols.env, allow_non_fake_inputs=True, allow_fallback_kernels=False
-        )
+        self.graph, self.signature, self.request, self.floats = graph, signature, request, floats
+        self.symbols = Symbols(signature, request.values, floats.pinned)
+        self.fake_mode = FakeTensorMode(shape_env=self.symbols.env, allow_non_fake_inputs=True)
         self.recorder = Recorder(self.fake_mode)
         self.provenance = Provenance()
 
@@ -100,7 +112,10 @@ class _Trace:
         # A few of ATen's composite ops take symbolic sizes only in their Python form.
         has_symbols = any(isinstance(number, SYMBOLIC) for number in self.symbols.numbers)
         needs_python = has_symbols or self.signature.has_data_dependent_sizes
-        with self.recorder, enable_python_dispatcher() if needs_python else contextlib.nullcontext():
+        with (
+            self.recorder,
+            enable_python_dispatcher() if needs_python else contextlib.nullcontext(),
+        ):
             yield
 
     def _make_inputs(self) -> None:
@@ -120,7 +135,9 @@ class _Trace:
             if isinstance(number, SYMBOLIC)
         }
         tensors = {i: value for i, value in enumerate(self.inputs) if isinstance(value, Tensor)}
-        self.input_nodes = {i: self.recorder.placeholder(f"input_{i}", t) for i, t in tensors.items()}
+        self.input_nodes = {
+            i: self.recorder.placeholder(f"input_{i}", t) for i, t in tensors.items()
+        }
         self.versions = {index: tensor._version for index, tensor in tensors.items()}
         self.histories = {i: (t.requires_grad, t.grad_fn) for i, t in tensors.items()}
         self.owners = {target_of(t): index for index, t in tensors.items() if t.requires_grad}
@@ -143,7 +160,7 @@ class _Trace:
             for position, index in self.signature.floats.items()
         }
         runner = GraphRunner(self.graph, self.recorder, self.provenance, floats)
-        with self._recording(), Interceptor(self.recorder):
+        with self._recording(), Interceptor(self.recorder, hides_floats=self.floats.hidden):
             outputs = runner.run(*self.args)
         self.grad_enabled_after = torch.is_grad_enabled()
         if Ambient.current() != replace(self.request.ambient, grad_enabled=self.grad_enabled_after):
@@ -180,7 +197,11 @@ class _Trace:
             stack_trace = self.provenance.stack_trace(node)
             node.register_prehook(lambda _, s=stack_trace: recorder.meta.update(stack_trace=s))
         try:
-            with self.request.ambient.process.applied(), wanted.autocast.applied(), self._recording():
+            with (
+                self.request.ambient.process.applied(),
+                wanted.autocast.applied(),
+                self._recording(),
+            ):
                 addends = self.tape.addends(self.inputs, gradients)
         except RuntimeError as error:
             # A formula that reads data, or an error that eager raises only if it gets this far.
@@ -197,7 +218,9 @@ class _Trace:
             autocast_off = replace(self.request.ambient.autocast, enabled=False)
             usual = BackwardRequest.of(map(_usual_gradient, self.tape.roots), autocast_off)
             arrivals, calls, addends = self._record_backward(usual)
-            chosen = partition.choose_saved(self.forward_nodes, calls, addends, self.outputs.results)
+            chosen = partition.choose_saved(
+                self.forward_nodes, calls, addends, self.outputs.results
+            )
             symbols = [n for n in self.forward_nodes if n in self.recorder.symbol_nodes.values()]
             others = [n for n in [*symbols, *chosen] if not isinstance(n.meta["val"], Tensor)]
             others = list(dict.fromkeys(others))
@@ -211,7 +234,9 @@ class _Trace:
         forward = partition.forward_graph(self.recorder, inputs, self.forward_nodes, results)
         guard = self.symbols.guard()
         plan = self._plan(list(used), saved)
-        return TracedForward(plan, guard, forward, backward and TracedBackward(usual, guard, backward))
+        return TracedForward(
+            plan, guard, forward, backward and TracedBackward(usual, guard, backward)
+        )
 
     def _plan(self, used: list[int], saved: Sequence[Node]) -> ForwardPlan:
         memory = Memory(self.forward_nodes)
@@ -222,11 +247,13 @@ class _Trace:
             raise Untraceable("it makes only some of its outputs in inference mode")
         return ForwardPlan(
             digest=self.digest,
-            pinned=self.pinned,
+            floats=self.floats,
             numbers=tuple(self.number_nodes),
             inputs=tuple(used),
             written=tuple(written),
-            written_quietly=tuple(i for i in written if self.inputs[i]._version == self.versions[i]),
+            written_quietly=tuple(
+                i for i in written if self.inputs[i]._version == self.versions[i]
+            ),
             assembly=self.outputs.assembly,
             result_count=len(self.outputs.results),
             roots=tuple(self.outputs.roots),

@@ -73,7 +73,9 @@ class TrainingVariant(Variant):
                 return None
             try:
                 if sum(map(len, self._programs.values())) == MOST_BACKWARD_PROGRAMS:
-                    raise Untraceable(f"it needed more than {MOST_BACKWARD_PROGRAMS} backward traces")
+                    raise Untraceable(
+                        f"it needed more than {MOST_BACKWARD_PROGRAMS} backward traces"
+                    )
                 request = replace(self.request, values=values)
                 guard, program = self.builder.backward(request, self.built, wanted)
             except Untraceable as refusal:
@@ -105,8 +107,10 @@ class TrainingVariant(Variant):
             with self.request.ambient.applied(), torch.random.fork_rng(devices=[]):
                 if start.generator is not None:
                     torch.set_rng_state(start.generator)
-                outputs = self.builder.graph.forward(*args)
-            roots = [outputs[r.output]._base if r.is_base else outputs[r.output] for r in self.plan.roots]
+                outputs = self.builder.eager(*args)
+            roots = [
+                outputs[r.output]._base if r.is_base else outputs[r.output] for r in self.plan.roots
+            ]
             owners = {target_of(args[index]): index for index in self.edges if index < len(args)}
         tape = Tape(roots, owners)
         found = tape.addends(args, gradients, create_graph=create_graph)
@@ -173,4 +177,8 @@ class CompiledGraph(torch.autograd.Function):
 
 
 def _is_plain(gradient: Tensor) -> bool:
-    return type(gradient) is Tensor and gradient.layout == torch.strided and torch._C._has_storage(gradient)
+    return (
+        type(gradient) is Tensor
+        and gradient.layout == torch.strided
+        and torch._C._has_storage(gradient)
+    )

@@ -40,7 +40,7 @@ class Variant:
             if not self._overlap_was_recorded:
                 self._overlap_was_recorded = True
                 Untraceable("in some calls it writes to an input that overlaps another").record()
-            return self.builder.graph.forward(*args)
+            return self.builder.eager(*args)
         inputs = args
         if self._cast_slots:
             inputs = [*args, *[None] * len(self.request.weights)]
