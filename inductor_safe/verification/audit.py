@@ -17,7 +17,9 @@ from inductor_safe.errors import SettingError
 from inductor_safe.verification.graphs import (
     Compiled,
     Compiler,
+    copy_graph,
     is_forward_of,
+    new_caller,
     private_copy,
     run_eagerly,
 )
@@ -31,6 +33,10 @@ OURS = "inductor_safe"
 
 def print_progress(message: str) -> None:
     print(f"inductor-safe: {message}", file=sys.stderr, flush=True)
+
+
+def backend_name(backend: str | Callable[..., Any]) -> str:
+    return backend if isinstance(backend, str) else getattr(backend, "__name__", repr(backend))
 
 
 def find_backend(backend: str | Callable[..., Any]) -> Callable[..., Any]:
@@ -57,8 +63,7 @@ class Auditor:
         progress: Progress = log_progress,
     ) -> None:
         self._backend = find_backend(backend)
-        own_name = getattr(backend, "__name__", type(backend).__name__)
-        self.__name__ = backend if isinstance(backend, str) else own_name
+        self.__name__ = backend_name(backend)
         self._verdicts = verdicts
         self._judge = functools.partial(
             Judge, progress=progress, trust_custom_code=trust_custom_code
@@ -96,6 +101,24 @@ class Auditor:
             return run_eagerly(graph) if is_forward_of(graph, compiled) else compiled
 
         return compiler
+
+
+class RetracingAuditor(Auditor):
+    """Counts Dynamo's own rewrites as part of the backend.
+
+    It receives graphs that are traced as for our backend, with the program's ops unchanged, and
+    hands each to `torch.compile`, which rewrites them as it does for the audited backend.
+    """
+
+    @property
+    def keeps_eager_bits(self) -> bool:
+        return bool(getattr(find_backend(OURS), "keeps_eager_bits", False))
+
+    def _compiler(self, arguments: Mapping[str, Any]) -> Compiler:
+        backend = super()._compiler(arguments)
+        return lambda graph, _: torch.compile(
+            new_caller(copy_graph(graph)), backend=backend, dynamic=False
+        )
 
 
 def _storable(arguments: Mapping[str, Any]) -> dict[str, Any]:

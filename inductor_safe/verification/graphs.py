@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -168,3 +170,14 @@ def tensor_nodes(graph: GraphModule, call: Call) -> list[Node]:
 def is_forward_of(graph: GraphModule, compiled: Compiled) -> bool:
     """Whether a backend has handed the graph back to be run as it is."""
     return getattr(compiled, "__self__", None) is graph
+
+
+def new_caller(subject: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `subject` from a code object of its own, which is where Dynamo keeps its cache."""
+
+    def caller(*args: Any, **kwargs: Any) -> Any:
+        return subject(*args, **kwargs)
+
+    # Dynamo also stores each compiled graph among the function's globals.
+    space = {"__name__": __name__, "__builtins__": builtins}
+    return types.FunctionType(caller.__code__.replace(), space, closure=caller.__closure__)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import enum
 import types
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.verification.call import Modes
 from inductor_safe.verification.effects import is_plain
+from inductor_safe.verification.graphs import new_caller
 from inductor_safe.verification.nesting import Outline, leaves
 from inductor_safe.verification.observation import Observation, gradient_label
 from inductor_safe.verification.standins import StandIns
@@ -47,7 +47,7 @@ class Subject:
         tidy = _Tidy(backend)
         with tidy.leaving_dynamo_as_it_was():
             compile_arguments |= {"backend": tidy, "isolate_recompiles": True}
-            run = torch.compile(_new_caller(self.fn), **compile_arguments)
+            run = torch.compile(new_caller(self.fn), **compile_arguments)
             return self._observe(run, gradients)
 
     def _observe(self, run: Callable[..., Any], gradients: bool) -> Observation:
@@ -118,17 +118,6 @@ def _uncompiled(fn: Any) -> Any:
     if isinstance(fn, eval_frame.OptimizedModule):
         return _uncompiled(fn._orig_mod)
     return fn if getattr(fn, "_torchdynamo_disable", False) else eval_frame.innermost_fn(fn)
-
-
-def _new_caller(subject: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `subject` from a code object of its own, which is where Dynamo keeps its cache."""
-
-    def caller(*args: Any, **kwargs: Any) -> Any:
-        return subject(*args, **kwargs)
-
-    # Dynamo also stores each compiled graph among the function's globals.
-    space = {"__name__": __name__, "__builtins__": builtins}
-    return types.FunctionType(caller.__code__.replace(), space, closure=caller.__closure__)
 
 
 class _Tidy:

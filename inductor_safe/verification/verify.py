@@ -8,17 +8,24 @@ from typing import Any
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
 from inductor_safe.errors import InductorSafeError
-from inductor_safe.verification.audit import OURS, Auditor, print_progress
+from inductor_safe.verification.audit import (
+    OURS,
+    Auditor,
+    RetracingAuditor,
+    backend_name,
+    find_backend,
+    print_progress,
+)
 from inductor_safe.verification.difference import Difference
 from inductor_safe.verification.judge import log_progress
 from inductor_safe.verification.observation import Observation, compare, describe_error
 from inductor_safe.verification.report import GraphReport, Report
 from inductor_safe.verification.subject import Subject
 
+_REWRITTEN = "Dynamo makes this difference while it traces, before the backend sees the graph."
 _BETWEEN_GRAPHS = (
-    "Each graph agrees with eager on its own. Look for code that asks "
-    "torch.compiler.is_compiling(), for ops that Dynamo rewrites as it traces (addcmul_, "
-    "optimiser steps), and for gradients that are summed across a graph break."
+    "No graph differs on its own. Look for code that asks torch.compiler.is_compiling(), "
+    "for optimiser steps, and for gradients that are summed across a graph break."
 )
 
 
@@ -43,28 +50,34 @@ def verify(
     returned. `progress` prints to standard error while a difference is traced to its lines.
     The last four arguments are those of `torch.compile`.
     """
-    verdicts: list[GraphReport] = []
-    auditor = Auditor(
-        backend,
-        verdicts,
-        every_call=True,
-        other_orders=order,
-        gradients=gradients,
-        trust_custom_code=True,
-        progress=print_progress if progress else log_progress,
-    )
+    find_backend(backend)
     subject = Subject(fn, args, kwargs)
+
+    def audit(kind: type[Auditor]) -> tuple[Observation, tuple[GraphReport, ...]]:
+        verdicts: list[GraphReport] = []
+        auditor = kind(
+            backend,
+            verdicts,
+            every_call=True,
+            other_orders=order and kind is Auditor,
+            gradients=gradients,
+            trust_custom_code=True,
+            progress=print_progress if progress else log_progress,
+        )
+        seen = subject.observe_compiled(
+            auditor,
+            gradients=gradients,
+            dynamic=dynamic,
+            fullgraph=fullgraph,
+            mode=mode,
+            options=None if options is None else dict(options),
+        )
+        raise_own_error(seen.error)
+        return seen, tuple(verdicts)
+
+    name = backend_name(backend)
     expected = subject.observe_eager(gradients=gradients)
-    actual = subject.observe_compiled(
-        auditor,
-        gradients=gradients,
-        dynamic=dynamic,
-        fullgraph=fullgraph,
-        mode=mode,
-        options=None if options is None else dict(options),
-    )
-    raise_own_error(actual.error)
-    name, graphs = auditor.__name__, tuple(verdicts)
+    actual, graphs = audit(Auditor)
     if _refused_by_dynamo(actual.error) and expected.error:
         return Report(name, graphs, problem=f"Eager raised {describe_error(expected.error)}")
     differences = compare(actual, expected)
@@ -78,8 +91,10 @@ def verify(
     if expected.backward_error:
         why = describe_error(expected.backward_error)
         notes.append(f"Gradients were not compared: eager raised {why}")
-    if steady and graphs and all(graph.status == "agrees" for graph in graphs):
-        notes.append(_BETWEEN_GRAPHS)
+    if steady and graphs and not _any_differs(graphs):
+        rewritten = audit(RetracingAuditor)[1] if name != OURS else ()
+        graphs = rewritten if _any_differs(rewritten) else graphs
+        notes.append(_REWRITTEN if _any_differs(rewritten) else _BETWEEN_GRAPHS)
     no_graph = None if graphs or steady else "No graph was captured, so nothing was compiled."
     return Report(name, graphs, steady, no_graph, tuple(notes))
 
@@ -90,6 +105,10 @@ def raise_own_error(error: Exception | None) -> None:
         error.inner_exception, InductorSafeError
     ):
         raise error.inner_exception
+
+
+def _any_differs(graphs: Sequence[GraphReport]) -> bool:
+    return any(graph.status == "differs" for graph in graphs)
 
 
 def _refused_by_dynamo(error: Exception | None) -> bool:

@@ -189,3 +189,13 @@ def test_stock_inductor_on_a_language_model_layer():
     report = verify(model, (torch.randint(1000, 20000, (1, 23)),), backend="inductor")
     modules = {module for culprit in culprits(report) for module in culprit.modules}
     assert {"layers.0.input_layernorm", "layers.0.mlp.act_fn"} <= modules
+
+
+def test_an_op_that_dynamo_rewrites_is_named():
+    def fn(x, y, z):
+        x = x.sin()
+        return torch.addcdiv(x, y, z, value=0.3)
+
+    report = verify(fn, tuple(torch.randn(3, 999)), backend="eager")
+    assert summary(report) == [(("addcdiv",), [line_of(fn, "addcdiv")], "forward")]
+    assert "Dynamo makes this difference" in str(report)

@@ -133,7 +133,8 @@ def test_the_gradient_that_really_arrives_is_checked_and_replaced(plant, finish)
 
         @staticmethod
         def backward(ctx, incoming):
-            return incoming.nan_to_num(), (incoming * 2).nan_to_num()
+            finite = incoming.nan_to_num(posinf=0)
+            return finite, finite * 2
 
     plant(lambda graph, inputs, **_: lambda x: (finish(DropsInfinity.apply(x, x)),))
     compiled = checked(lambda x: x * 3, on_mismatch="fallback")
