@@ -142,18 +142,19 @@ def _describe(where: str, actual: Tensor, expected: Tensor) -> Difference:
         place = _first(mask.flatten())
     index = _unravel(place, want.shape)
     shown = repr(want[index].item()), repr(got[index].item())
-    count = int((mask.any(-1) if expected.is_complex() else mask).sum())
+    count = int((mask.any(-1) if expected.is_complex() else mask).count_nonzero())
     return Difference(where, kind, *shown, index, count, expected.numel(), ulps)
 
 
 def _classify_floats(got: Tensor, want: Tensor, mask: Tensor) -> tuple[Kind, int, int | None]:
     """The gravest kind present, the place of an example of it, and the worst finite distance."""
     places = mask.nonzero().flatten()
-    a, b = got.double()[places], want.double()[places]
+    wrong, right = (as_integers(side)[places].view(want.dtype) for side in (got, want))
+    a, b = wrong.double(), right.double()
     finite = a.isfinite() & b.isfinite()
     ulps, worst = None, 0
     if finite.any():
-        up, down = _ordinals(got)[places], _ordinals(want)[places]
+        up, down = _ordinals(wrong), _ordinals(right)
         # The distance can exceed int64 only across zero, where float64 is near enough to rank.
         across = (up < 0) != (down < 0)
         distance = torch.where(across, up.double() - down.double(), (up - down).double()).abs()
@@ -166,7 +167,8 @@ def _classify_floats(got: Tensor, want: Tensor, mask: Tensor) -> tuple[Kind, int
     if not ulps:
         return Kind.SIGN_OF_ZERO, int(places[0]), ulps
     # Cancellation makes a last-bit error many ULPs wide, so size is judged against the tensor.
-    scale = want.double().nan_to_num(0, 0, 0).abs().max()
+    wide = want if want.element_size() > 1 else want.float()
+    scale = wide.nan_to_num(0, 0, 0).abs_().max().item()
     slack = _ROUNDING_EPSILONS[want.element_size()]
     error = (a - b).abs()
     if ulps > slack and error.max() > slack * torch.finfo(want.dtype).eps * scale:

@@ -8,6 +8,7 @@ side by side, and repeated layers share one compilation.
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torch.fx import GraphModule, Node
 
 from inductor_safe.verification.call import Call, Modes
 from inductor_safe.verification.difference import Difference
+from inductor_safe.verification.effects import op_name
 from inductor_safe.verification.graphs import Compiler, compile_alone, run_eagerly
 from inductor_safe.verification.observation import (
     compare_backward,
@@ -29,6 +31,8 @@ from inductor_safe.verification.pieces import Group, Piece, Trace, cut, joint_ca
 Progress = Callable[[str], None]
 
 _MOST_COMPILATIONS = 40
+# Above this many ops, compiling the backward pass of their groups would double the wait.
+_LARGE_GRAPH = 64
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,9 @@ class Locator:
         try:
             self._progress(f"trying {len(ops)} ops one by one")
             self.departures += self._departing([(op,) for op in ops if not self._trace.unpacks(op)])
+            if self.departures and len(ops) > _LARGE_GRAPH and self._trace.gradients:
+                self._trace.call = dataclasses.replace(self._trace.call, backward=False)
+                self.notes.append("gradients were tried op by op, not for fused groups of ops")
             regions: dict[Modes, list[Node]] = defaultdict(list)
             for op in ops:
                 regions[self._trace.modes[op]].append(op)
@@ -120,7 +127,8 @@ class Locator:
                 piece = cut(self._trace, group)
                 batches[piece.call.modes][piece.signature].append(piece)
         for batch in batches.values():
-            self._try(list(batch.values()))
+            # Like ops next to each other share kernels, and a compiler's time goes by kernels.
+            self._try(sorted(batch.values(), key=lambda family: op_name(family[0].group[-1])))
         return [found for group in dict.fromkeys(groups) if (found := self._known[group])]
 
     def _try(self, families: list[list[Piece]]) -> None:

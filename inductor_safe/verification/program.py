@@ -74,7 +74,9 @@ def _run(words: Sequence[str], is_module: bool) -> str | None:
     extra = {"alter_sys": True} if is_module else {}
     with _command_line(words, folder), _waiting_for_new_threads():
         try:
-            start(words[0], run_name="__main__", **extra)
+            start(
+                words[0] if is_module else os.path.abspath(words[0]), run_name="__main__", **extra
+            )
         except SystemExit as leaving:
             if leaving.code not in (None, 0):
                 return f"The program failed: it exited with {leaving.code}."

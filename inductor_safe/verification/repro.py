@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx import GraphModule
 
 from inductor_safe.verification.call import Call
+from inductor_safe.verification.effects import op_name
 from inductor_safe.verification.graphs import copy_graph, run_eagerly
 from inductor_safe.verification.observation import observe
 from inductor_safe.verification.standins import StandIns
@@ -91,6 +93,8 @@ def _functions(
                 constants[held_name] = value.detach().clone()
                 stored = "torch.load(Path(__file__).with_name(TENSORS), weights_only=True)"
                 before.append(f"{held_name} = {stored}['constants'][{held_name!r}]")
+        elif op_name(node) == "tag_activation_checkpoint":
+            node.target, node.kwargs = torch.utils.checkpoint.checkpoint, {"use_reentrant": False}
     code = graph.graph.python_code("self")
     for alias, value in code.globals.items():
         if alias != "torch" and re.search(rf"(?<![\w.]){re.escape(alias)}\b", code.src):

@@ -199,3 +199,11 @@ def test_an_op_that_dynamo_rewrites_is_named():
     report = verify(fn, tuple(torch.randn(3, 999)), backend="eager")
     assert summary(report) == [(("addcdiv",), [line_of(fn, "addcdiv")], "forward")]
     assert "Dynamo makes this difference" in str(report)
+
+
+def test_a_large_graph_says_what_was_not_tried(monkeypatch):
+    monkeypatch.setattr(locator, "_LARGE_GRAPH", 3)
+    x = torch.randn(40, requires_grad=True)
+    report = verify(pipeline, (x,), backend=faulty(wrong_gradient, named("tanh")))
+    assert summary(report) == [expected("tanh", direction="backward")]
+    assert "not for fused groups" in str(report)
