@@ -29,7 +29,8 @@ from tools.comparison import Outcome, compare, observe
 # {a}, {b} and {c} are earlier values, {s} a scalar, {d} a dimension of {a}, {t} a dtype.
 ARITHMETIC = """
     {a} + {b} | {a} - {b} | {a} * {b} | {a} / {b} | {a} * {s} | {s} - {a} | {a} / {s} | {a} + {s}
-    -{a} | {a}.abs() | {a} ** 2 | {a} ** 3 | {a} // {s} | {a} % {s} | torch.add({a}, {b}, alpha={s})
+    -{a} | {a}.abs() | {a} ** 2 | {a} ** 3 | {a} // {s} | {a} % {s}
+    torch.add({a}, {b}, alpha={s})
     torch.addcmul({a}, {b}, {c}, value={s}) | torch.addcdiv({a}, {b}, {c}, value={s})
     torch.lerp({a}, {b}, 0.3) | torch.maximum({a}, {b}) | torch.minimum({a}, {b})
     {a}.clamp(-0.5, {s}) | {a}.relu() | {a}.sigmoid() | {a}.tanh() | {a}.exp() | {a}.abs().sqrt()
@@ -51,12 +52,13 @@ REDUCTIONS = """
 VIEWS = """
     {a}.transpose(0, -1) | {a}.mT | {a}[1:] | {a}[..., :-1] | {a}[..., ::2] | {a}[0] | {a}[..., 1]
     {a}.unsqueeze({d}) | {a}.flatten() | {a}.reshape(-1, {a}.shape[-1]) | {a}.view_as({a})
-    {a}.expand(2, *{a}.shape) | {a}[:1].expand_as({a}) | {a}.unfold({d}, 2, 3) | {a}.unfold({d}, 3, 2)
-    {a}.chunk(2, {d})[0] | {a}.diagonal() | {a}.detach() | {a}.contiguous()
+    {a}.expand(2, *{a}.shape) | {a}[:1].expand_as({a}) | {a}.unfold({d}, 2, 3)
+    {a}.unfold({d}, 3, 2) | {a}.chunk(2, {d})[0] | {a}.diagonal() | {a}.detach() | {a}.contiguous()
 """
 MOVEMENT = """
-    {a}.clone() | {a}.flip({d}) | {a}.roll(2, {d}) | torch.cat([{a}, {b}], {d}) | torch.stack([{a}, {b}])
-    F.pad({a}, (3, 1), value={s}) | F.pad({a}, (0, 2, 1, 0)) | {a}.tril() | torch.full_like({a}, {s})
+    {a}.clone() | {a}.flip({d}) | {a}.roll(2, {d}) | torch.cat([{a}, {b}], {d})
+    torch.stack([{a}, {b}]) | torch.full_like({a}, {s})
+    F.pad({a}, (3, 1), value={s}) | F.pad({a}, (0, 2, 1, 0)) | {a}.tril()
     F.dropout({a}, 0.3) | {a} + torch.rand_like({a}) | {a} + torch.arange({a}.shape[-1])
 """
 WRITES = """

@@ -111,20 +111,25 @@ class Ambient:
 def in_isolation(work: Callable[[], T]) -> T:
     """Run `work` on a thread of its own.
 
-    Modes, saved-tensor hooks, functorch's stack and autocast's cache belong to a thread. So the
-    caller's do not reach the trace, and a trace that fails halfway leaves none of its own behind.
+    Modes, saved-tensor hooks and functorch's stack belong to a thread. So the caller's do not
+    reach the trace, and a trace that fails halfway leaves none of its own behind.
     """
     outcome: Future[T] = Future()
+    torch.autocast_increment_nesting()
+    in_autocast_region = torch.autocast_decrement_nesting() > 0
 
     def run() -> None:
         with _one_trace_at_a_time:
             dual_level = torch.autograd.forward_ad._current_level
+            if in_autocast_region:  # All threads share one cache, which must outlive the trace.
+                torch.autocast_increment_nesting()
             try:
                 outcome.set_result(work())
             except BaseException as error:
                 outcome.set_exception(error)
             finally:
-                torch.clear_autocast_cache()
+                if not in_autocast_region:
+                    torch.clear_autocast_cache()
                 while torch.autograd.forward_ad._current_level > dual_level:
                     torch.autograd.forward_ad.exit_dual_level()
 

@@ -89,23 +89,21 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+def _root() -> Path:
+    return environment.cache_dir() / "graphs"
+
+
 class Shelf:
     """The entries under one key. Each starts with a guard, which says what it is good for."""
 
     def __init__(self, key: str | None) -> None:
         from torch._inductor import config
-        from torch._inductor.runtime.cache_dir_utils import cache_dir
 
         self._folder = None
         if key is not None and config.fx_graph_cache and not config.force_disable_caches:
             build = f"{sys.version} {torch.__version__} {torch.version.git_version}"
             text = f"{build} {environment.fingerprint()} {_own_sources()} {key}"
-            try:
-                root = Path(cache_dir())
-            except OSError as error:
-                log.debug("there is no cache folder: %s", error)
-                return
-            self._folder = root / "inductor_safe_graphs" / hashlib.sha256(text.encode()).hexdigest()
+            self._folder = _root() / hashlib.sha256(text.encode()).hexdigest()
 
     def find(self, values: Any) -> tuple[Any, Any] | None:
         """The guard and the contents of an entry that holds for `values`."""

@@ -63,7 +63,7 @@ class EagerCall:
             value.detach().requires_grad_(wanted) if isinstance(value, Tensor) else value
             for value, wanted in zip(operands, self.requires_grad, strict=True)
         ]
-        args, kwargs = map_aggregate(  # type: ignore[misc]
+        args, kwargs = map_aggregate(
             self.arguments, lambda v: operands[v.index] if isinstance(v, _Operand) else v
         )
         with torch.set_grad_enabled(self.grad_enabled), self.autocast.applied():
@@ -85,7 +85,7 @@ def eager_gradients(
     return torch.autograd.grad(
         [result for result, _ in arrived],
         [pullback.operands[index] for index in wanted],
-        [gradient for _, gradient in arrived],  # type: ignore[misc]
+        [gradient for _, gradient in arrived],
         retain_graph=True,
         materialize_grads=True,
     )
@@ -139,7 +139,9 @@ class _TracedCall:
             made = [value for value in results if isinstance(value, Tensor)]
             if versions != [tensor._version for tensor in tensors]:
                 raise Untraceable(f"{call.name} cannot be traced, and writes to an argument")
-            if any(torch._C._is_alias_of(new, old) for new in made for old in tensors):
+            if any(
+                new.untyped_storage() is old.untyped_storage() for new in made for old in tensors
+            ):
                 raise Untraceable(f"{call.name} cannot be traced, and returns a view")
             self.is_differentiable = [getattr(r, "grad_fn", None) is not None for r in results]
             self.reached = self._operands_reached(leaves, made, one_node)

@@ -6,6 +6,7 @@ compiled graph's. So the graph has one autograd edge per addend and leaves the a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ class Tape:
                     seen.add(target[0])
                     pending.append(target[0])
         # The engine runs the newest node first, and passes on a node's results from left to right.
-        self.nodes: list[Any] = sorted(seen, key=lambda node: -node._sequence_nr())  # type: ignore[union-attr]
+        self.nodes: list[Any] = sorted(seen, key=lambda node: -node._sequence_nr())
         self.edges = [
             Edge(node, slot, owners[target])
             for node in self.nodes
@@ -59,9 +60,13 @@ class Tape:
     ) -> list[Tensor | None]:
         """Run the backward pass, and return what travelled along each edge."""
         arrived = [pair for pair in zip(self.roots, gradients, strict=True) if pair[1] is not None]
-        results: dict[Any, Sequence[Tensor | None]] = {}
+        results: dict[int, Sequence[Tensor | None]] = {}
+
+        def keep(key: int, passed_on: Sequence[Tensor | None], _: Any) -> None:
+            results[key] = passed_on
+
         for node in {edge.consumer for edge in self.edges}:
-            node.register_hook(lambda given, _, key=id(node): results.__setitem__(key, given))
+            node.register_hook(functools.partial(keep, id(node)))
         if arrived and self.edges:
             # The C++ entry point takes gradients of data-dependent sizes without comparing them.
             torch.autograd.graph._engine_run_backward(

@@ -120,7 +120,7 @@ def _observe(
             args = map_aggregate(
                 described, lambda v: v.stand_in(pointwise) if isinstance(v, _Described) else v
             )
-            results = tree_leaves(kernel(*args))  # type: ignore[misc]
+            results = tree_leaves(kernel(*args))
         except (RuntimeError, IndexError, ValueError) as error:
             log.debug("%s refuses constant operands, so its fake strides stand: %s", name, error)
             return None

@@ -74,7 +74,7 @@ class Assembly:
         if self.views:
             with torch.enable_grad():
                 for view in self.views:
-                    operands, options = map_aggregate((view.args, view.kwargs), fetch)  # type: ignore[misc]
+                    operands, options = map_aggregate((view.args, view.kwargs), fetch)
                     made.append(view.op(*operands, **options))
         return tuple(map(fetch, self.outputs))
 
@@ -98,7 +98,7 @@ class OutputPlan:
         placed = tuple(self._place(value, index) for index, value in enumerate(outputs))
         # Views are taken in eager's order, which is the order of their addends.
         order = sorted(self._views, key=self._memory.position.__getitem__)
-        slots = {node: ViewResult(index) for index, node in enumerate(order)}
+        slots: dict[Node, Any] = {node: ViewResult(index) for index, node in enumerate(order)}
 
         def resolved(value: Any) -> Any:
             return map_arg(value, slots.__getitem__)

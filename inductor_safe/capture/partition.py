@@ -48,7 +48,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def _cannot_be_noticed(node: Node) -> bool:
-    """An unused call of the forward pass stays, since it may raise or draw, unless it is one of these."""
+    """Any other unused call stays, since it may raise or draw."""
     if node.op == "get_attr" or node.target in (operator.getitem, aten.sym_size.int):
         return True
     return is_view(node) or _is_scalar_arithmetic(node) or node.target is aten.empty.memory_format
@@ -152,7 +152,7 @@ def backward_graph(
     nodes: Sequence[Node],
     results: Sequence[Node | None],
 ) -> GraphModule:
-    """Forward values that are not among `inputs` are computed again, just before their first use."""
+    """Forward values not among `inputs` are computed again, just before they are used."""
     extraction = _Extraction(recorder, inputs)
     memory = Memory(forward)
 

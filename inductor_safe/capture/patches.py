@@ -122,7 +122,7 @@ def _leave_optimizers_to_eager() -> None:
 
 
 def _let_eager_judge_errors() -> None:
-    """When a fake kernel refuses a call, break the graph: eager raises its own class, or accepts."""
+    """When a fake kernel refuses a call, break the graph, so that eager raises or accepts."""
     from torch._dynamo import utils
 
     def refuse(original: Any, break_graph: Callable[[], Any]) -> Any:
@@ -160,16 +160,19 @@ def _prefer_cpp_composites() -> None:
                     op._dispatch_cache.clear()
 
 
+PATCHES = (
+    _configure_dynamo,
+    _keep_functions_whole,
+    _leave_optimizers_to_eager,
+    _let_eager_judge_errors,
+    _prefer_cpp_composites,
+)
+
+
 @functools.cache
 def install() -> str | None:
     """Apply the patches, once. Returns what this torch lacks, if anything."""
-    for patch in (
-        _configure_dynamo,
-        _keep_functions_whole,
-        _leave_optimizers_to_eager,
-        _let_eager_judge_errors,
-        _prefer_cpp_composites,
-    ):
+    for patch in PATCHES:
         try:
             patch()
         except (ImportError, AttributeError, TypeError) as error:

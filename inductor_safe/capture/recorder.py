@@ -75,7 +75,7 @@ class Recorder(TorchDispatchMode):
         self.is_paused = False
         self.random_calls = 0
         self._known: dict[int, tuple[Any, Node]] = {}  # the value is held so its id stays its own
-        self._expressions: dict[sympy.Expr, Node] = {}
+        self._expressions: dict[sympy.Expr, Any] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -130,7 +130,7 @@ class Recorder(TorchDispatchMode):
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         if tensors or op._opname in ("full", "scalar_tensor"):
             # No shape depends on these, and fake kernels would guard on their values.
-            args, kwargs = map_aggregate((args, kwargs), _float_as_number)  # type: ignore[misc]
+            args, kwargs = map_aggregate((args, kwargs), _float_as_number)
         with enable_python_dispatcher():
             result = op(*args, **kwargs)
         if not tensors or not _fake_layout_is_in_doubt(op, tensors):

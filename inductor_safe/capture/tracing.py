@@ -185,7 +185,7 @@ class _Trace:
         recorder = self.recorder
         recorder.meta.clear()
         gradients = [
-            incoming and incoming.fake(root)
+            None if incoming is None else incoming.fake(root)
             for incoming, root in zip(wanted.incoming, self.tape.roots, strict=True)
         ]
         arrivals = [
@@ -235,7 +235,10 @@ class _Trace:
         guard = self.symbols.guard()
         plan = self._plan(list(used), saved)
         return TracedForward(
-            plan, guard, forward, backward and TracedBackward(usual, guard, backward)
+            plan,
+            guard,
+            forward,
+            None if backward is None else TracedBackward(usual, guard, backward),
         )
 
     def _plan(self, used: list[int], saved: Sequence[Node]) -> ForwardPlan:

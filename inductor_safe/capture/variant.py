@@ -15,6 +15,8 @@ from inductor_safe.capture.plans import Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import TensorSpec, Values
 
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 class Variant:
     """A graph with no differentiable result."""
@@ -80,7 +82,7 @@ class Variant:
 
     def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
         """Dynamo does not guard on aliasing, and the trace took the inputs to be separate."""
-        homes = [torch._C._storage_address(args[index]) for index in self._tensors]
+        homes = [_storage_address(args[index]) for index in self._tensors]
         if len(set(homes)) == len(homes):
             return False
         spans = sorted((*_span(args[i]), i in self.plan.written) for i in self._tensors)

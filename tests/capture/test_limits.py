@@ -1,0 +1,101 @@
+"""The limits in docs/promise.md. Each fails when compiled, and passes with the way out."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+
+from inductor_safe.testing import assert_same_bits
+from tests.capture.checks import compiled, leaf
+
+
+def second_derivative(wrap):
+    x = leaf(999)
+    y = wrap(lambda x: x.sin().exp() * x)(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    (slope.square() + y).sum().backward()
+    return x.grad
+
+
+def gradient_between_two_outputs(wrap):
+    hidden, loss = wrap(lambda x: ((y := x.sin()), y.square().sum()))(leaf(9))
+    return torch.autograd.grad(loss, hidden, allow_unused=True)
+
+
+def separate_backward_passes_through_one_graph(wrap):
+    x, y = leaf(9), leaf(9)
+    for loss in wrap(lambda x, y: (x.sin().sum(), y.sin().sum()))(x, y):
+        loss.backward()
+    return x.grad, y.grad
+
+
+def write_to_what_an_unused_branch_saved(wrap):
+    x = leaf(9)
+    used, unused = wrap(lambda x: (x.sin(), x.exp()))(x)
+    unused.detach().zero_()
+    used.sum().backward()
+    return x.grad
+
+
+def weight_used_as_it_is_and_cast_by_autocast(wrap):
+    weight = leaf(32, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = wrap(lambda w: ((w.sin() * w.exp()) @ w).float())(weight)
+    result.square().sum().backward()
+    return weight.grad
+
+
+def code_that_asks_whether_it_is_compiled(wrap):
+    return wrap(lambda x: x + torch.compiler.is_compiling())(torch.ones(3))
+
+
+def numpy_under_fullgraph(wrap):
+    values = np.random.default_rng(0).standard_normal((99, 999), dtype=np.float32)
+    return wrap(lambda a: torch.from_numpy(a.sum(0)), fullgraph=True)(values)
+
+
+def error_class_under_fullgraph(wrap):
+    try:
+        wrap(lambda x: x + x[1:], fullgraph=True)(torch.ones(3))
+    except Exception as error:
+        return type(error).__name__
+
+
+def unused_index_out_of_range(wrap):
+    try:
+        wrap(lambda x, at: (x[at], x + 1)[1])(torch.ones(3), torch.tensor([5]))
+    except IndexError:
+        return "refused"
+
+
+LIMITS = [
+    unused_index_out_of_range,
+    second_derivative,
+    gradient_between_two_outputs,
+    separate_backward_passes_through_one_graph,
+    write_to_what_an_unused_branch_saved,
+    weight_used_as_it_is_and_cast_by_autocast,
+    code_that_asks_whether_it_is_compiled,
+    numpy_under_fullgraph,
+    error_class_under_fullgraph,
+]
+
+
+def check(limit, context):
+    torch.manual_seed(0)
+    expected = limit(lambda function, **_: function)
+    torch.manual_seed(0)
+    with context():
+        assert_same_bits(limit(compiled), expected)
+
+
+@pytest.mark.xfail(strict=True, raises=(AssertionError, RuntimeError))
+@pytest.mark.parametrize("limit", LIMITS)
+def test_compiled(limit):
+    check(limit, contextlib.nullcontext)
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_forced_to_eager(limit):
+    check(limit, lambda: torch.compiler.set_stance("force_eager"))

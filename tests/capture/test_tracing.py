@@ -1,0 +1,192 @@
+"""Programs whose values, draws or errors change under an ordinary tracer."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.capture.checks import (
+    assert_compiled_exactly,
+    assert_left_to_eager,
+    assert_same_in_both,
+    aten_graphs,
+    leaf,
+)
+
+RATES = [0.1 * 0.93**step for step in range(8)]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda p, g, rate: p.sub_(g * (rate * 0.1 * 3)),
+        lambda p, g, rate: p.add_(g, alpha=-rate),
+        lambda p, g, rate: p.mul_(1 - rate * 0.01).addcdiv_(g, g + 9, value=-rate / 0.3),
+        lambda p, g, rate: p.lerp_(g, rate),
+        lambda p, g, rate: torch._foreach_add_([p], [g], alpha=rate),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_changing_float_compiles_twice(update, dtype):
+    def build():
+        return update, [(*(torch.randn(99, dtype=dtype) for _ in "pg"), rate) for rate in RATES]
+
+    assert len(assert_compiled_exactly(build).compiled_graphs) == 2
+
+
+@pytest.mark.parametrize("program", [lambda x, t: (x / t).softmax(0), lambda x, t: x.abs() ** t])
+def test_a_changing_float_in_a_derivative_compiles_twice(program):
+    outcome = assert_compiled_exactly(lambda: (program, [(leaf(99), rate) for rate in RATES]))
+    assert [graph.role for graph in outcome.compiled_graphs].count("forward") == 2
+
+
+def test_a_changing_integer():
+    def build():
+        return lambda x, step: x * (1 - 0.9**step) + step, [(leaf(9), n) for n in range(-2, 6)]
+
+    assert_compiled_exactly(build)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: F.dropout(x.bfloat16().mT, 0.3),
+        lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+        lambda x: F.interpolate(x, size=(5, 13), mode="nearest"),
+        lambda x: x.prod(1) + x.cumprod(1).sum(1),
+        lambda x: x.max() + x.median(),
+        lambda x: x.masked_fill(x > 0, x.mean()),
+        lambda x: torch.linalg.matrix_norm(x.detach(), "nuc") + torch.norm(x[0, 0], "nuc"),
+        lambda x: torch.linalg.eigvalsh((x @ x.mT).detach()),
+        lambda x: torch.linalg.det(x @ x.mT),
+        lambda x: torch.xlogy(x.mT.contiguous(), x.mT.abs()).reshape(-1).sum(),
+        lambda x: (x.mT.contiguous().detach() // x.mT.detach()).contiguous(),
+        lambda x: x.mT.clone().bernoulli_(0.3) + torch.bernoulli(x.mT.detach(), 0.3),
+        lambda x: torch.full((3,), x.long().sum()) + x[0, 0, 0, :3].long(),
+    ],
+)
+def test_what_tracers_rewrite(program, dynamic):
+    assert_compiled_exactly(lambda: (program, (leaf(2, 3, 7, 9),)), dynamic=dynamic)
+
+
+def test_fake_strides_are_the_real_ones():
+    x = torch.rand(37, 19)
+    graph = aten_graphs(lambda x: F.batch_norm(x.T, None, None, training=True), x)["inference"]
+    (result,) = graph.output_node().args[0]
+    assert result.meta["val"].stride() == F.batch_norm(x.T, None, None, training=True).stride()
+
+
+def test_backward_calls_name_the_line_of_the_program():
+    def program(x):
+        hidden = x.sin()
+        return hidden.exp()
+
+    graph = aten_graphs(program, leaf(3))["backward"]
+    (cosine,) = graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default)
+    assert "hidden = x.sin()" in cosine.stack_trace
+
+
+def _asserts(x):
+    assert (x > 0).all()
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: (x + 1).sum(5),
+        lambda x: (x + 1)[50],
+        lambda x: x + x[1:],
+        lambda x: x.long().add_(x),
+        lambda x: (x.gather(0, x.long() + 50), x + 1)[1],
+        lambda x: torch.quantile(x, x[0].abs() + 2),
+        lambda x: torch.linalg.cholesky(-x.view(3, 3).abs()),
+        _asserts,
+    ],
+)
+def test_errors_keep_their_class(program):
+    assert_compiled_exactly(lambda: (program, (torch.randn(9),)), raises=True)
+
+
+def test_numpy_stays_numpy():
+    values = np.random.default_rng(0).standard_normal((99, 999), dtype=np.float32)
+    assert_compiled_exactly(
+        lambda: (lambda x, a: x * torch.from_numpy(a.sum(0)), (torch.randn(999), values))
+    )
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].sigmoid()
+
+
+@torch.library.custom_op("capture_tests::triple", mutates_args=["x"])
+def _triple(x: torch.Tensor) -> None:
+    x.mul_(3)
+
+
+def _calls_a_custom_op(x):
+    y = x.detach() + 1
+    before = y * 2
+    _triple(y)
+    return before + y
+
+
+@torch.inference_mode()
+def _enters_inference_mode(x):
+    return (x * 2).relu_()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: _StraightThrough.apply(x * 2) * x,
+        lambda x: torch.cond(x.sum() > 0, lambda x: x.sin() * x, torch.cos, (x,)) * x,
+        lambda x: torch.vmap(lambda row: row.sin().sum() * row)(x),
+        lambda x: torch.func.jacrev(lambda row: row.sin() * row)(x[0]),
+        lambda x: x[x > 0].sum() * x[x < 0],
+        lambda x: x * (x.detach().sum().item() * 0.1 * 3),
+        lambda x: (torch.complex(x, x.flip(0)).conj() * x).abs(),
+        _calls_a_custom_op,
+        _enters_inference_mode,
+    ],
+)
+def test_features_in_one_graph(program):
+    assert_compiled_exactly(lambda: (program, [(leaf(4, 9),) for _ in range(4)]), fullgraph=True)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_an_encoder_layer_takes_the_path_that_eager_takes(mode):
+    def build():
+        layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+        return layer, [(torch.randn(2, length, 32),) for length in (5, 7, 1)]
+
+    with mode():
+        assert_compiled_exactly(build)
+
+
+def test_the_choice_of_attention_kernel_is_followed_from_call_to_call():
+    def run(wrap):
+        attend, q = (
+            wrap(lambda q: F.scaled_dot_product_attention(q, q, q)),
+            torch.randn(1, 2, 33, 8),
+        )
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            by_math = attend(q)
+        return by_math, attend(q)
+
+    assert_same_in_both(run)
+
+
+def test_a_sparse_gradient_runs_eagerly():
+    assert_left_to_eager(
+        lambda: (nn.Embedding(9, 3, sparse=True), (torch.tensor([1, 2]),)), "dense"
+    )
