@@ -1,5 +1,108 @@
-"""What identifies this machine's torch, CPU and compiler."""
+"""This machine's torch, CPU and compiler: what they offer, and what identifies them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import getpass
+import hashlib
+import os
+import platform
+import re
+import shutil
+import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import torch
+
+MKL_THREADS = "MKL_Set_Num_Threads_Local"
+
+_CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part")
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+
+
+def cache_dir() -> Path:
+    """Our own folder inside Inductor's cache. It may not exist yet, or be writable."""
+    inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if not inductor:
+        try:
+            user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+        except (KeyError, OSError):  # a container's user may have no name
+            user = f"uid_{os.getuid()}"
+        inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+    return Path(inductor).absolute() / "inductor_safe"
+
+
+def templates_dir() -> Path:
+    return Path(str(resources.files("inductor_safe.codegen_templates")))
+
+
+@functools.cache
+def libtorch() -> ctypes.CDLL:
+    name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+
+
+def has_routine(name: str) -> bool:
+    return hasattr(libtorch(), name)
+
+
+@functools.cache
+def _cpu() -> dict[str, str]:
+    found = {"machine": platform.machine()}
+    info = Path("/proc/cpuinfo")
+    first_core = info.read_text().split("\n\n")[0] if info.exists() else ""
+    for line in first_core.splitlines():
+        key, _, value = (part.strip() for part in line.partition(":"))
+        if key in _CPUINFO_KEYS:
+            found[key] = value
+    return found
+
+
+def register_bytes() -> int:
+    """The width of the vectors in our kernels."""
+    features = set(_cpu().get("flags", "").split())
+    if not features >= _AVX2:
+        return 16
+    return 64 if features >= _AVX512 else 32
+
+
+def compiler_path() -> str | None:
+    """The C++ compiler that Inductor would use, if there is one."""
+    from torch._inductor import config
+
+    named = os.environ.get("CXX") or config.cpp.cxx
+    names = [named] if isinstance(named, str) else [name for name in named if name]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def file_identity(path: str | Path | None) -> tuple[object, ...]:
+    if path is None:
+        return ()
+    status = os.stat(path)
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+
+
+@functools.cache
+def _installation() -> str:
+    digest = hashlib.sha256()
+    sources = [*Path(__file__).parent.rglob("*.py"), *templates_dir().iterdir()]
+    for path in sorted(path for path in sources if path.suffix in (".py", ".h", ".in")):
+        digest.update(path.read_bytes())
+    build = (torch.__version__, torch.version.git_version, file_identity(libtorch()._name))
+    digest.update(repr((build, _cpu(), platform.libc_ver(), sys.version_info[:2])).encode())
+    return digest.hexdigest()
 
 
 def fingerprint() -> str:
-    return ""
+    """Changes with anything that could change a kernel, or whether it gives ATen's bits."""
+    facts = (
+        _installation(),
+        torch.backends.cpu.get_cpu_capability(),
+        file_identity(compiler_path()),
+        torch.get_num_threads() > 1,  # on one thread the self-check sees no thread splits
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

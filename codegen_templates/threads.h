@@ -1,0 +1,84 @@
+// Splits a kernel's work over torch's own threads.
+#pragma once
+
+#include "routines.h"
+
+namespace safe {
+
+// ATen's loops stay on one thread up to this many elements.
+constexpr int64_t aten_grain = 32768;
+
+using Task = void(int64_t, int64_t, void*);
+inline const auto torch_parallel_for =
+    borrow_as<int(int64_t, int64_t, int64_t, Task*, void*)>("torch_parallel_for");
+inline const auto torch_get_num_threads = borrow_as<int(uint32_t*)>("torch_get_num_threads");
+
+inline int64_t thread_count() {
+  uint32_t count = 1;
+  torch_get_num_threads(&count);
+  return count;
+}
+
+// With denormals flushed, even a comparison or a copy may differ between two correct programs.
+inline bool flushes_denormals() {
+#if defined(__x86_64__)
+  return (__builtin_ia32_stmxcsr() & 0x8040) != 0;
+#else
+  volatile float smallest = 0x1p-149f;
+  return smallest * 2.0f == 0.0f;
+#endif
+}
+
+// The length of each thread's share when ATen splits `total` elements.
+inline int64_t aten_share(int64_t total, int64_t threads, int64_t grain = aten_grain) {
+  return divide_up(total, lesser(threads, divide_up(total, grain)));
+}
+
+// A share for work whose results do not depend on the split.
+inline int64_t even_share(int64_t total, int64_t threads, int64_t grain, int64_t multiple) {
+  if (total <= grain || threads == 1) return total;
+  return divide_up(aten_share(total, threads, grain), multiple) * multiple;
+}
+
+// Runs [first, last) of a kernel. False means that the kernel declines the call.
+using Worker = bool(const void* closure, int64_t first, int64_t last);
+
+__attribute__((noinline)) inline bool run_shares(Worker* worker, const void* closure, int64_t total,
+                                                 int64_t share) {
+  if (share >= total) return worker(closure, 0, total);
+  struct Job {
+    Worker* worker;
+    const void* closure;
+    int64_t total, share;
+    bool declined;
+  } job{worker, closure, total, share, false};
+  const auto run = [](int64_t task, int64_t end, void* context) {
+    Job& job = *static_cast<Job*>(context);
+    for (; task < end; ++task) {
+      const int64_t first = task * job.share, last = lesser(first + job.share, job.total);
+      if (flushes_denormals() || !job.worker(job.closure, first, last)) {
+        __atomic_store_n(&job.declined, true, __ATOMIC_RELAXED);
+      }
+    }
+  };
+  return torch_parallel_for(0, divide_up(total, share), 1, run, &job) == 0 && !job.declined;
+}
+
+template <class Body>
+SAFE_INLINE bool in_shares(int64_t total, int64_t share, const Body& body) {
+  const auto worker = [](const void* closure, int64_t first, int64_t last) {
+    // With its own copy, the compiler knows that no store changes the captured pointers.
+    const Body own = *static_cast<const Body*>(closure);
+    return own(first, last);
+  };
+  return run_shares(worker, &body, total, share);
+}
+
+// For a kernel that overwrites an input: no thread may decline once another has begun.
+template <class Body>
+SAFE_INLINE bool in_shares_or_not_at_all(int64_t total, int64_t share, const Body& body) {
+  const auto nothing = [](const void*, int64_t, int64_t) { return true; };
+  return run_shares(nothing, nullptr, total, share) && in_shares(total, share, body);
+}
+
+}  // namespace safe

@@ -1,0 +1,241 @@
+"""Activations and their backward ops. The 16-bit types compute in float32 and round once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from inductor_safe.forms.call import Call, Operand, Scalar, require
+from inductor_safe.forms.comparisons import clamp, clamped
+from inductor_safe.forms.primitives import libm, smaller_or_second, vector_math, where
+from inductor_safe.forms.probes import BINARY, UNARY, X, probe
+from inductor_safe.forms.table import aten, form
+from inductor_safe.forms.tails import by_position
+from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
+from inductor_safe.ir.expr import Expr, constant
+
+Math = Callable[[str, Expr], Expr]
+
+_GELU_BETA = math.sqrt(2) * (2 / math.sqrt(math.pi)) * 0.5
+_GELU_KAPPA = 0.044715
+
+
+def _with_either_math(
+    call: Call,
+    operands: Sequence[Operand],
+    arithmetic: Callable[[Math], Expr],
+    all_threads_above: int | None = None,
+) -> Expr:
+    """The same arithmetic on vector functions in the body, and on libm's in the tail."""
+    call.require_moving(operands[-1])
+    body, tail = arithmetic(functools.partial(vector_math, call)), arithmetic(libm)
+    return by_position(call, operands, body=body, tail=tail, all_threads_above=all_threads_above)
+
+
+@form(aten.relu.default, dtypes=NUMBERS, probes=UNARY)
+def relu(call: Call, x: Operand) -> Expr:
+    return clamp(call, x, 0)
+
+
+@form(aten.threshold.default, dtypes=FLOATS, probes=[probe(X, 0.1, 0.3)])
+def threshold(call: Call, x: Operand, limit: Scalar, value: Scalar) -> Expr:
+    return where(call.wide(x) <= call.wide_scalar(limit), call.scalar(value), call.read(x))
+
+
+@form(aten.threshold_backward.default, dtypes=FLOATS, probes=[probe(X, X, 0), probe(X, X, 0.1)])
+def threshold_backward(call: Call, grad: Operand, x: Operand, limit: Scalar) -> Expr:
+    return where(call.wide(x) <= call.wide_scalar(limit), 0, call.read(grad))
+
+
+@form(aten.leaky_relu.default, dtypes=FLOATS, probes=[probe(X), probe(X, -0.3)])
+def leaky_relu(call: Call, a: Operand, slope: Scalar = 0.01) -> Expr:
+    x = call.wide(a)
+    return where(x > 0, x, x * call.wide_scalar(slope))
+
+
+@form(aten.leaky_relu_backward.default, dtypes=FLOATS, probes=[probe(X, X, 0.01, False)])
+def leaky_relu_backward(
+    call: Call, grad: Operand, x: Operand, slope: Scalar, is_result: bool
+) -> Expr:
+    require(not is_result or isinstance(slope, (int, float)), "ATen checks the slope's sign")
+    return where(call.wide(x) > 0, call.wide(grad), call.wide(grad) * call.wide_scalar(slope))
+
+
+@form(aten.hardtanh.default, dtypes=FLOATS, probes=[probe(X, 0, 6), probe(X, -0.1, 0.3)])
+def hardtanh(call: Call, x: Operand, low: Scalar = -1, high: Scalar = 1) -> Expr:
+    return clamp(call, x, low, high)
+
+
+@form(aten.hardtanh_backward.default, dtypes=FLOATS, probes=[probe(X, X, -0.1, 0.3)])
+def hardtanh_backward(call: Call, grad: Operand, a: Operand, low: Scalar, high: Scalar) -> Expr:
+    """At a NaN the vector loop gives 0 and the scalar loop the gradient."""
+    x, floor, ceiling = call.wide(a), call.wide_scalar(low), call.wide_scalar(high)
+    body = where((x > floor) & (x < ceiling), call.read(grad), 0)
+    tail = where((x <= floor) | (x >= ceiling), 0, call.read(grad))
+    return by_position(call, (grad, a), body=body, tail=tail)
+
+
+def _ramp(x: Expr) -> Expr:
+    return clamped(x + 3, x.like(0), x.like(6))
+
+
+@form(aten.hardsigmoid.default, dtypes=FLOATS, probes=UNARY)
+def hardsigmoid(call: Call, x: Operand) -> Expr:
+    return _ramp(call.wide(x)) / 6
+
+
+@form(aten.hardsigmoid_backward.default, dtypes=FLOATS, probes=BINARY)
+def hardsigmoid_backward(call: Call, grad: Operand, a: Operand) -> Expr:
+    """The sixth is a float32 in every dtype."""
+    x = call.wide(a)
+    return where(
+        (x > -3) & (x < 3), call.wide(grad) * constant(1 / 6).to(torch.float32).to(x.dtype), 0
+    )
+
+
+@form(aten.hardswish.default, dtypes=FLOATS, probes=UNARY)
+def hardswish(call: Call, a: Operand) -> Expr:
+    x = call.wide(a)
+    return x * _ramp(x) / 6
+
+
+@form(aten.hardswish_backward.default, dtypes=FLOATS, probes=BINARY)
+def hardswish_backward(call: Call, grad: Operand, a: Operand) -> Expr:
+    """At a NaN the vector loop gives NaN and the scalar loop the gradient."""
+    g, x = call.wide(grad), call.wide(a)
+    sloped = g * (x / 3 + 0.5)
+    above = by_position(
+        call, (grad, a), body=where(x >= 3, g, sloped), tail=where(x < 3, sloped, g)
+    )
+    return where(x <= -3, 0, above)
+
+
+def _logistic(x: Expr, function: Math) -> Expr:
+    return 1 / (1 + function("exp", -x))
+
+
+@form(aten.sigmoid.default, dtypes=FLOATS, probes=UNARY)
+def sigmoid(call: Call, x: Operand) -> Expr:
+    return _with_either_math(call, (x,), lambda function: _logistic(call.wide(x), function))
+
+
+@form(aten.sigmoid_backward.default, dtypes=FLOATS, probes=BINARY)
+def sigmoid_backward(call: Call, grad: Operand, y: Operand) -> Expr:
+    read = call.read if call.dtype == torch.float16 else call.wide  # float16 rounds every step
+    return read(grad) * (1 - read(y)) * read(y)
+
+
+@form(aten.tanh_backward.default, dtypes=FLOATS, probes=BINARY)
+def tanh_backward(call: Call, grad: Operand, result: Operand) -> Expr:
+    call.require_moving(result)
+    y = call.wide(result)
+    return call.wide(grad) * call.multiply_add(-y, y, 1)
+
+
+@form(aten.silu.default, dtypes=FLOATS, probes=UNARY)
+def silu(call: Call, a: Operand) -> Expr:
+    x = call.wide(a)
+    return _with_either_math(call, (a,), lambda function: x / (1 + function("exp", -x)))
+
+
+@form(aten.silu_backward.default, dtypes=FLOATS, probes=BINARY)
+def silu_backward(call: Call, grad: Operand, a: Operand) -> Expr:
+    def arithmetic(function: Math) -> Expr:
+        x = call.wide(a)
+        gate = _logistic(x, function)
+        return call.wide(grad) * gate * call.multiply_add(x, 1 - gate, 1)
+
+    return _with_either_math(call, (grad, a), arithmetic)
+
+
+def _gelu_tanh(call: Call, x: Expr, function: Math) -> Expr:
+    return function("tanh", _GELU_BETA * call.multiply_add(x * x * x, _GELU_KAPPA, x))
+
+
+@form(aten.gelu.default, dtypes=FLOATS, probes=[probe(X, approximate="tanh")], pays_alone=False)
+def gelu(call: Call, a: Operand, *, approximate: str = "none") -> Expr:
+    require(approximate == "tanh", "ATen may hand the erf form to oneDNN")
+    x = call.wide(a)
+    return _with_either_math(
+        call, (a,), lambda function: 0.5 * x * (1 + _gelu_tanh(call, x, function)), 16384
+    )
+
+
+@form(
+    aten.gelu_backward.default,
+    dtypes=FLOATS,
+    probes=[probe(X, X, approximate="tanh")],
+    pays_alone=False,
+)
+def gelu_backward(call: Call, grad: Operand, a: Operand, *, approximate: str = "none") -> Expr:
+    require(approximate == "tanh", "ATen may hand the erf form to oneDNN")
+
+    def arithmetic(function: Math) -> Expr:
+        x = call.wide(a)
+        tanh = _gelu_tanh(call, x, function)
+        inner_slope = _GELU_BETA * call.multiply_add(3 * x.like(_GELU_KAPPA), x * x, 1)
+        outer_slope = 0.5 * x * call.multiply_add(-tanh, tanh, 1)
+        return call.wide(grad) * call.multiply_add(1 + tanh, 0.5, outer_slope * inner_slope)
+
+    return _with_either_math(call, (grad, a), arithmetic)
+
+
+@form(aten.elu.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7, 1.1, 0.3)])
+def elu(
+    call: Call, a: Operand, alpha: Scalar = 1, scale: Scalar = 1, input_scale: Scalar = 1
+) -> Expr:
+    x, gain = call.wide(a), call.wide_scalar(scale)
+
+    def arithmetic(function: Math) -> Expr:
+        curve = function("expm1", x * call.wide_scalar(input_scale))
+        return where(x < 0, curve * (call.wide_scalar(alpha) * gain), x * gain)
+
+    return _with_either_math(call, (a,), arithmetic)
+
+
+@form(aten.softplus.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7, 5)])
+def softplus(call: Call, a: Operand, beta: Scalar = 1, limit: Scalar = 20) -> Expr:
+    x, sharpness = call.wide(a), call.wide_scalar(beta)
+
+    def arithmetic(function: Math) -> Expr:
+        curve = function("log1p", function("exp", x * sharpness)) / sharpness
+        return where(x * sharpness > call.wide_scalar(limit), x, curve)
+
+    return _with_either_math(call, (a,), arithmetic)
+
+
+@form(aten.softplus_backward.default, dtypes=FLOATS, probes=[probe(X, X, 1.7, 5)])
+def softplus_backward(call: Call, grad: Operand, a: Operand, beta: Scalar, limit: Scalar) -> Expr:
+    g, scaled = call.wide(grad), call.wide(a) * call.wide_scalar(beta)
+
+    def arithmetic(function: Math) -> Expr:
+        growth = function("exp", scaled)
+        return where(scaled > call.wide_scalar(limit), g, g * growth / (growth + 1))
+
+    return _with_either_math(call, (grad, a), arithmetic)
+
+
+@form(aten.mish.default, dtypes=FLOATS, probes=UNARY)
+def mish(call: Call, a: Operand) -> Expr:
+    x = call.wide(a)
+    return _with_either_math(
+        call, (a,), lambda function: x * function("tanh", function("log1p", function("exp", x)))
+    )
+
+
+@form(aten.log_sigmoid_forward.default, dtypes=FLOATS, probes=UNARY)
+def log_sigmoid(call: Call, a: Operand) -> tuple[Expr, Expr]:
+    """This kernel vectorises its tail too. The second output is for the backward."""
+    x = call.wide(a)
+    decay = vector_math(call, "exp", -abs(x))
+    return smaller_or_second(x, x.like(0)) - vector_math(call, "log1p", decay), decay
+
+
+@form(aten.log_sigmoid_backward.default, dtypes=FULL_FLOATS, probes=[probe(X, X, X)])
+def log_sigmoid_backward(call: Call, grad: Operand, a: Operand, buffer: Operand) -> Expr:
+    decay = call.wide(buffer)
+    share = decay / (1 + decay)
+    return where(call.wide(a) < 0, 1 - share, 0 + share) * call.wide(grad)

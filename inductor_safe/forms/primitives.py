@@ -1,0 +1,101 @@
+"""The pieces that forms are made of, beyond the operators of `Expr`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from inductor_safe import environment
+from inductor_safe.forms.call import Call, require
+from inductor_safe.ir.expr import Apply, Checked, Choose, Expr, Number, Tile
+from inductor_safe.ir.index import AllNegative, Index
+from inductor_safe.ir.sizes import Size
+
+# The error bound in the names of the SLEEF routines that ATen calls, where it is not 1.0 ULP.
+_SLEEF_BOUNDS = {("erfc", "f"): 15, ("erfc", "d"): 15, ("sin", "f"): 35, ("cos", "f"): 35}
+
+
+def where(mask: Expr, chosen: Expr | Number, otherwise: Expr | Number) -> Expr:
+    typed = chosen if isinstance(chosen, Expr) else otherwise
+    assert isinstance(typed, Expr), "one side must say what the dtype is"
+    operands = (mask, typed.like(chosen), typed.like(otherwise))
+    return Apply(typed.dtype, operands, "where({}, {}, {})")
+
+
+def is_nan(x: Expr) -> Expr:
+    return x.ne(x)
+
+
+def _pick(template: str, a: Expr, b: Expr) -> Expr:
+    if a.dtype == torch.bool:
+        return a | b if "larger" in template else a & b
+    return Apply(a.dtype, (a, a.like(b)), template)  # one of the two, so nothing to round
+
+
+def larger_or_second(a: Expr, b: Expr) -> Expr:
+    """A tie or a NaN gives `b`."""
+    return _pick("larger_or_second({}, {})", a, b)
+
+
+def smaller_or_second(a: Expr, b: Expr) -> Expr:
+    return _pick("smaller_or_second({}, {})", a, b)
+
+
+def ieee_sqrt(x: Expr) -> Expr:
+    return x.apply("ieee_sqrt({})")
+
+
+def rounded(x: Expr, direction: str) -> Expr:
+    """A whole number, which any dtype that holds `x` holds too."""
+    return Apply(x.dtype, (x,), f"rounded<{direction}>({{}})")
+
+
+def checked(valid: Expr, value: Expr, harmless: Number) -> Expr:
+    """`value`. Where it is not valid, the kernel goes on with `harmless`, and declines the call."""
+    return where(Checked(torch.bool, (valid,)), value, harmless)
+
+
+def if_all_negative(indices: Iterable[Index], then: Expr, otherwise: Expr) -> Expr:
+    """A choice by position. Only the chosen side is read, so the other may be out of range."""
+    open_questions = []
+    for index in indices:
+        if index.terms or not isinstance(index.constant, int):
+            open_questions.append(index)
+        elif index.constant >= 0:
+            return otherwise
+    if not open_questions or then is otherwise:
+        return then
+    return Choose(then.dtype, (then, then.like(otherwise)), AllNegative(tuple(open_questions)))
+
+
+def if_below(index: Index, bound: Size, below: Expr, otherwise: Expr) -> Expr:
+    return if_all_negative([index - bound], below, otherwise)
+
+
+def libm(name: str, x: Expr, *others: Expr) -> Expr:
+    """The C library's function, which ATen's scalar loops call."""
+    function = name + ("f" if x.wide.dtype == torch.float32 else "")
+    return x.apply(f"each_lane(libm::{function}{', {}' * (1 + len(others))}, count)", *others)
+
+
+def vector_math(call: Call, name: str, x: Expr, *others: Expr) -> Expr:
+    """The function that ATen's vector loops call, on float32 or float64."""
+    if call.variant.math == "libm":
+        return libm(name, x, *others)
+    if call.variant.math == "inline" and name == "exp" and x.dtype == torch.float32:
+        return x.apply("inline_exp({})")
+    letter = "f" if x.dtype == torch.float32 else "d"
+    lanes = call.variant.vector_bytes // x.dtype.itemsize
+    routine = f"Sleef_{name}{letter}{lanes}_u{_SLEEF_BOUNDS.get((name, letter), 10)}"
+    require(environment.has_routine(routine), f"this torch has no {routine}")
+    require(call.variant.vector_bytes <= environment.register_bytes(), "the vectors are too wide")
+    return Tile(x.dtype, (x, *others), f"sleef_tile<{lanes}>", routine)
+
+
+def mkl_math(name: str, x: Expr) -> Expr | None:
+    """MKL's function, if this torch has MKL."""
+    routine = ("vms" if x.dtype == torch.float32 else "vmd") + name
+    if not all(map(environment.has_routine, (routine, environment.MKL_THREADS))):
+        return None
+    return Tile(x.dtype, (x,), "mkl_tile", routine)

@@ -1,0 +1,63 @@
+"""How a form describes the calls on which it is compared with ATen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+Values = Literal["hard", "ordinary", "zeros", "nonzero", "small"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A tensor argument. With no shape it is a long pointwise operand, of the dtype under test."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+    # hard: zeros, denormals, extremes, NaN and every 16-bit value, among random ones.
+    # ordinary: finite, of mixed size and sign. zeros: of both signs. small: 0 to 4.
+    values: Values = "hard"
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    op: Any  # None: the form's first op
+    only: tuple[torch.dtype, ...] | None
+
+
+def probe(
+    *args: Any, op: Any = None, only: tuple[torch.dtype, ...] | None = None, **kwargs: Any
+) -> Probe:
+    return Probe(args, kwargs, op, only)
+
+
+class TestedDtype:
+    """Stands for the dtype under test in a probe's arguments."""
+
+
+X = Sample()
+MASK = Sample(dtype=torch.bool)
+ZEROS = Sample(values="zeros")
+NONZERO = Sample(values="nonzero")
+SMALL = Sample(values="small")
+DTYPE = TestedDtype()
+
+UNARY = (probe(X),)
+BINARY = (probe(X, X),)
+
+
+def ordinary(*shape: int) -> Sample:
+    return Sample(shape, values="ordinary")
+
+
+def hard(*shape: int) -> Sample:
+    return Sample(shape)
+
+
+def indices(*shape: int) -> Sample:
+    return Sample(shape, torch.int64, "small")

@@ -1,0 +1,125 @@
+"""Sums, means, extremes and their positions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from inductor_safe.forms.call import Call, Operand, require
+from inductor_safe.forms.primitives import where
+from inductor_safe.forms.probes import Sample, hard, ordinary, probe
+from inductor_safe.forms.sweeps import Swept, cpp_bool
+from inductor_safe.forms.table import Access, aten, form
+from inductor_safe.forms.transcendentals import elementary
+from inductor_safe.ir.dtypes import ALL, CPP_TYPES, FLOATS, FULL_FLOATS, NUMBERS, held
+from inductor_safe.ir.expr import Expr
+
+Dims = int | Sequence[int] | None
+
+reduction = functools.partial(form, access=Access.REDUCTION)
+
+# Rows shorter than a vector, with a tail, and with a cascade; columns; a total over threads.
+SUM_PROBES = [
+    probe(ordinary(67, 7), [1]),
+    probe(ordinary(9, 2 * 16 * 128 + 93), [1]),
+    probe(ordinary(16 * 4 * 5 + 3, 253), [0]),
+    probe(ordinary(3 * 32768 + 77), [0]),
+]
+_EXTREME_PROBES = [
+    probe(hard(301, 37), [1]),
+    probe(hard(5, 3001), [0]),
+    probe(ordinary(70001), [0]),
+]
+_POSITION_PROBES = [probe(hard(301, 37), 1), probe(Sample((67, 21), values="small"), 1)]
+
+
+@reduction(
+    aten.sum.dim_IntList,
+    aten.sum.default,
+    dtypes=(*FLOATS, torch.int64),
+    probes=SUM_PROBES,
+)
+def sum_(
+    call: Call, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Expr:
+    swept = Swept(call, x, dims)
+    return swept.sum(swept.read())
+
+
+@reduction(aten.mean.dim, aten.mean.default, dtypes=FLOATS, probes=SUM_PROBES)
+def mean(
+    call: Call, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Expr:
+    """A 16-bit operand is first copied to float32, and so is summed in float32's order."""
+    swept, wide = Swept(call, x, dims), held(call.dtype)
+    require(call.dtype in (x.dtype, wide), "the operand is cast to a 16-bit dtype")
+    return swept.sum(swept.read(wide)) / swept.count(wide)
+
+
+def _extreme(name: str, largest: bool, *ops: Any) -> None:
+    @reduction(*ops, dtypes=ALL, probes=_EXTREME_PROBES, name=name)
+    def extreme(call: Call, x: Operand, dims: Dims = None, keepdim: bool = False) -> Expr:
+        swept = Swept(call, x, dims)
+        return swept.extreme(swept.read(), largest=largest)
+
+
+_extreme("amax", True, aten.amax.default, aten.max.default)
+_extreme("amin", False, aten.amin.default, aten.min.default)
+
+
+def _truth(op: Any, largest: bool) -> None:
+    probes = [
+        probe(Sample(shape, values="small"), [d]) for shape, d in (((301, 3), 1), ((3, 301), 0))
+    ]
+    ops = (op.dims, op.dim, op.default)
+
+    @reduction(*ops, dtypes=ALL, probes=probes, works_in="first", name=op.__name__)
+    def truth(call: Call, x: Operand, dims: Dims = None, keepdim: bool = False) -> Expr:
+        require(dims is None or isinstance(dims, int) or dims, "no dimension is named")
+        swept = Swept(call, x, dims)
+        return swept.extreme(swept.read(torch.bool), largest=largest)
+
+
+_truth(aten.any, True)
+_truth(aten.all, False)
+
+
+def _position(swept: Swept, largest: bool) -> Expr:
+    reducer = f"ExtremePosition<{CPP_TYPES[held(swept.call.dtype)]}, {cpp_bool(largest)}>"
+    return swept.reduce(reducer, swept.read(), torch.int64)
+
+
+def _positions(arg_op: Any, pair_op: Any, largest: bool) -> None:
+    common: dict[str, Any] = {"dtypes": NUMBERS, "probes": _POSITION_PROBES, "works_in": "first"}
+
+    @reduction(arg_op.default, name=arg_op.__name__, **common)
+    def position(call: Call, x: Operand, dim: int | None = None, keepdim: bool = False) -> Expr:
+        return _position(Swept(call, x, dim, in_order=True, whole_rows=True), largest)
+
+    @reduction(pair_op.dim, name=f"{pair_op.__name__}_and_position", **common)
+    def pair(call: Call, x: Operand, dim: int, keepdim: bool = False) -> tuple[Expr, Expr]:
+        swept = Swept(call, x, dim, in_order=True, whole_rows=True)
+        return swept.extreme(swept.read(), largest=largest), _position(swept, largest)
+
+
+_positions(aten.argmax, aten.max, True)
+_positions(aten.argmin, aten.min, False)
+
+
+@reduction(
+    aten.logsumexp.default,
+    dtypes=FULL_FLOATS,
+    probes=[probe(hard(301, 7), [1]), probe(ordinary(67, 1003), [1])],
+)
+def logsumexp(call: Call, x: Operand, dims: Dims, keepdim: bool = False) -> Expr:
+    """ATen composes it from amax, exp, sum and log. An infinite peak counts as 0."""
+    swept = Swept(call, x, dims, whole_rows=True)
+    require(swept.kept, "ATen may split the one sum between threads")
+    peak = swept.extreme(swept.read(), largest=True, sign_matters=False)
+    peak = where(abs(peak).eq(math.inf), 0, peak)
+    total = swept.sum(elementary(call, "exp", swept.read() - swept.spread(peak)))
+    return elementary(call, "log", total) + peak

@@ -1,0 +1,111 @@
+"""How a reduction goes through its operand: by rows, by columns, or all at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from inductor_safe.forms.call import Call, Operand, require
+from inductor_safe.forms.tails import ATEN_GRAIN
+from inductor_safe.ir.dtypes import CPP_TYPES, held
+from inductor_safe.ir.expr import Expr, Parameter, Reduce, Spread, constant
+from inductor_safe.ir.index import POSITION
+from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.sizes import hint, product, surely_less
+
+# With fewer columns than this a row does not fill a vector, and ATen's scalar loop is as fast.
+_FEWEST_COLUMNS = 8
+
+
+class Swept:
+    """An operand whose `dims` are being reduced. Results come in the order of a contiguous tensor.
+
+    `in_order` visits the reduced dimensions by index and not as they lie in memory.
+    `whole_rows` keeps each result on one thread, where elements can use it.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        x: Operand,
+        dims: int | Sequence[int] | None,
+        *,
+        in_order: bool = False,
+        whole_rows: bool = False,
+    ) -> None:
+        self.call, self.x, layout = call, x, x.layout
+        named = [dims] if isinstance(dims, int) else dims or range(layout.rank)
+        named = {d % max(layout.rank, 1) for d in named}
+        order = sorted(layout.order) if in_order else list(layout.order)
+        self.reduced = [d for d in order if d in named]
+        self.kept = sorted(d for d in order if d not in named)
+        require(self.reduced, "nothing is reduced")
+        self.length = product(layout.sizes[d] for d in self.reduced)
+        results = product(layout.sizes[d] for d in self.kept)
+
+        outer, inner = (
+            order[: order.index(self.reduced[0])],
+            order[order.index(self.reduced[-1]) + 1 :],
+        )
+        is_sandwich = inner and outer + inner == self.kept and layout.strides[inner[-1]] == 1
+        if is_sandwich and not whole_rows:
+            counts = (
+                product(layout.sizes[d] for d in part) for part in (outer, self.reduced, inner)
+            )
+            self.domain = Domain(Sweep.COLUMNS, *counts)
+            is_wide = hint(self.domain.columns, call.hints) >= _FEWEST_COLUMNS
+            require(is_wide or hint(layout.numel, call.hints) <= 1024, "there are few columns")
+            self.index = layout.split(POSITION, order)
+        else:
+            is_serial = whole_rows or (isinstance(self.length, int) and self.length <= ATEN_GRAIN)
+            sweep = Sweep.TOTAL if results == 1 and not is_serial else Sweep.ROWS
+            self.domain = Domain(sweep, results, self.length)
+            self.index = layout.split(POSITION, self.kept + self.reduced)
+            is_strided = hint(layout.strides[self.reduced[-1]], call.hints) > 4
+            require(not is_strided or hint(self.length, call.hints) <= 64, "the rows are strided")
+        call.domain = self.domain
+
+    def read(self, dtype: torch.dtype | None = None) -> Expr:
+        return self.x.at(self.index).to(dtype or self.call.dtype)
+
+    def count(self, dtype: torch.dtype) -> Expr:
+        if isinstance(self.length, int):
+            return constant(self.length).to(dtype)
+        return Parameter(torch.int64, (), self.length).to(dtype)
+
+    def require_rows(self) -> None:
+        """That ATen sees one contiguous run per result."""
+        layout = self.x.layout
+        require(layout.is_dense_over(self.reduced), "the reduced dimensions are not contiguous")
+        apart = (surely_less(self.length - 1, layout.strides[d]) for d in self.kept)
+        require(layout.is_dense or all(apart), "the rows overlap")
+
+    def reduce(self, reducer: str, values: Expr, dtype: torch.dtype | None = None) -> Expr:
+        values = values.to(held(values.dtype))
+        return Reduce(dtype or values.dtype, (values,), reducer, 0, 1, False)
+
+    def sum(self, values: Expr) -> Expr:
+        """In the order of ATen's `sum` on a tensor of `values` laid out like the operand."""
+        stored = CPP_TYPES[values.dtype]
+        if not values.dtype.is_floating_point:
+            return self.reduce(f"IntegerSum<{CPP_TYPES[held(values.dtype)]}>", values)
+        if self.domain.sweep == Sweep.COLUMNS:
+            require(self.x.layout.is_dense, "the columns are not contiguous")
+        else:
+            self.require_rows()
+        return self.reduce(f"CascadeSum<{stored}, {self.call.variant.vector_bytes}>", values)
+
+    def extreme(self, values: Expr, *, largest: bool, sign_matters: bool = True) -> Expr:
+        lanes = values.to(held(values.dtype))
+        may_tie = sign_matters and values.dtype.is_floating_point
+        reducer = f"Extreme<{CPP_TYPES[lanes.dtype]}, {cpp_bool(largest)}, {cpp_bool(may_tie)}>"
+        return Reduce(lanes.dtype, (lanes,), reducer, 0, 1, may_tie)
+
+    @staticmethod
+    def spread(per_result: Expr) -> Expr:
+        return Spread(per_result.dtype, (per_result,))
+
+
+def cpp_bool(value: bool) -> str:
+    return "true" if value else "false"

@@ -1,0 +1,73 @@
+"""What a form is, and the table of them all."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from inductor_safe.forms.probes import Probe
+from inductor_safe.ir.expr import Expr
+
+aten = torch.ops.aten
+
+Arithmetic = TypeVar("Arithmetic", bound=Callable[..., Expr | tuple[Expr, ...]])
+WorksIn = Literal["output", "first", "promoted"]
+
+
+class Access(enum.Enum):
+    """How a form reads its operands, which decides what may be computed in their place."""
+
+    POINTWISE = enum.auto()
+    PIECEWISE = enum.auto()  # each operand for only some of the elements
+    GATHER = enum.auto()  # the first operand at places that other tensors name
+    REDUCTION = enum.auto()
+    WRITE = enum.auto()  # the result goes into the first operand
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    name: str
+    ops: tuple[Any, ...]
+    arithmetic: Callable[..., Expr | tuple[Expr, ...]]
+    dtypes: tuple[torch.dtype, ...]
+    probes: tuple[Probe, ...]
+    works_in: WorksIn
+    access: Access
+    pays_alone: bool
+
+
+BY_OP: dict[Any, Form] = {}
+BY_NAME: dict[str, Form] = {}
+
+
+def form(
+    *ops: Any,
+    dtypes: tuple[torch.dtype, ...],
+    probes: Sequence[Probe],
+    works_in: WorksIn = "output",
+    access: Access = Access.POINTWISE,
+    pays_alone: bool = True,
+    name: str | None = None,
+) -> Callable[[Arithmetic], Arithmetic]:
+    """Enter the arithmetic of `ops` in the table.
+
+    The function takes a `Call` and then the op's own arguments. `dtypes` are the allowed values
+    of `call.dtype`, which is the dtype of the output, of the first tensor, or of the first two
+    arguments promoted, as `works_in` says. `probes` are the calls on which the self-check and the
+    tests compare the form with ATen. Without `pays_alone`, a kernel of just this op is left to ATen.
+    """
+
+    def enter(arithmetic: Arithmetic) -> Arithmetic:
+        title = name or arithmetic.__name__.rstrip("_")
+        entry = Form(title, ops, arithmetic, dtypes, tuple(probes), works_in, access, pays_alone)
+        if title in BY_NAME or any(op in BY_OP for op in ops):
+            raise ValueError(f"two forms claim {title} or one of its ops")
+        BY_NAME[title] = entry
+        BY_OP.update(dict.fromkeys(ops, entry))
+        return arithmetic
+
+    return enter

@@ -1,0 +1,70 @@
+"""Ops whose vector loop and scalar tail give different bits, so that position matters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import sympy
+
+from inductor_safe.forms.call import Argument, Call, Operand, require
+from inductor_safe.ir.expr import Choose, Expr
+from inductor_safe.ir.index import InTail
+from inductor_safe.ir.sizes import Size, tidy
+
+ATEN_GRAIN = 32768
+
+
+def by_position(
+    call: Call,
+    operands: Sequence[Argument],
+    *,
+    body: Expr,
+    tail: Expr,
+    all_threads_above: int | None = None,
+) -> Expr:
+    """`body` for the elements that ATen's loop over `operands` vectorises, `tail` for the rest."""
+    output = call.output
+    if not output.order:
+        return tail
+    strides = [_broadcast_strides(call, operand) for operand in operands]
+    steps = [of_operand[output.order[-1]] for of_operand in strides]
+    for step in steps:
+        call.assume(isinstance(step, int) or sympy.Gt(step, 1), "a changing stride is 0 or 1")
+    # The vector loop needs every operand contiguous, but for at most one that stands still.
+    if any(step not in (0, 1) for step in steps) or steps.count(0) > 1:
+        return tail
+
+    row = _row_length(call, strides)
+    vectorised = 2 * call.variant.vector_bytes // call.dtype.itemsize
+    if isinstance(row, int) and row < vectorised:
+        return tail
+    serial = isinstance(output.numel, int) and output.numel <= (all_threads_above or ATEN_GRAIN)
+    if serial and row % vectorised == 0:
+        return body
+    condition = InTail(
+        output.offset_of(call.index), output.numel, row, vectorised, all_threads_above
+    )
+    return Choose(body.dtype, (tail, body), condition)
+
+
+def _broadcast_strides(call: Call, operand: Argument) -> list[Size]:
+    if not isinstance(operand, Operand) or operand.layout.numel == 1:
+        return [0] * call.output.rank
+    require(operand.dtype == call.dtype, "ATen first copies an operand to another dtype")
+    layout = operand.layout
+    own = [layout.strides[d] if d in layout.order else 0 for d in range(layout.rank)]
+    return [0] * (call.output.rank - layout.rank) + own
+
+
+def _row_length(call: Call, strides: Sequence[Sequence[Size]]) -> Size:
+    """The length of the inner loop, once ATen has merged the dimensions that it can."""
+    innermost, *others = reversed(call.output.order)
+    row = call.output.sizes[innermost]
+    for d in others:
+        gaps = [tidy(of_operand[d] - row * of_operand[innermost]) for of_operand in strides]
+        if any(gap != 0 for gap in gaps):
+            apart = sympy.Or(*(sympy.Ne(gap, 0) for gap in gaps))
+            call.assume(apart, "two changing sizes happen to be equal")
+            break
+        row = tidy(row * call.output.sizes[d])
+    return row

@@ -1,0 +1,1 @@
+"""What forms are written in and kernels are generated from: sizes, indices and expressions."""

@@ -1,0 +1,209 @@
+"""The steps of a program, in the order in which they run."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from inductor_safe.decisions import Cause, Reason
+from inductor_safe.forms.variants import Variant, candidates
+from inductor_safe.ir.expr import Expr, Load, Spread
+from inductor_safe.ir.index import position_among
+from inductor_safe.ir.nest import Kernel, Level, Store, Sweep, level_below, walk_levels
+from inductor_safe.lowering import writes
+from inductor_safe.lowering.anchors import Anchor, anchor_at
+from inductor_safe.lowering.grouping import Group, Segment
+from inductor_safe.lowering.inlining import Inlining
+from inductor_safe.lowering.selection import Judge, Selection
+from inductor_safe.lowering.tensors import Tensors, is_aten, schema_of
+
+
+@dataclass
+class KernelStep:
+    kernel: Kernel
+    ops: list[Node]
+    # The nodes that ATen runs if the kernel declines a call, and what they start from.
+    members: list[Node]
+    leaves: list[Node]
+    results: list[Node]
+    # Results that take over the memory of an input that is not needed again.
+    reuses: dict[Node, Node]
+    assumptions: list[Any]
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    tensors: Tensors
+    # A node stands for itself: an ATen call, arithmetic on numbers, or one of several outputs.
+    steps: list[KernelStep | Node] = field(default_factory=list)
+    reasons: dict[Node, Reason] = field(default_factory=dict)
+
+
+def plan_graph(
+    original: Graph,
+    judge: Judge,
+    *,
+    first_guess: Variant | None = None,
+    fuse_lone_ops: bool = False,
+) -> Plan:
+    graph = Graph()
+    graph.output(graph.graph_copy(original, {}))
+    writes.bypass_results(graph)
+    writes.make_boxes_functional(graph, Tensors(graph))
+    selection = Selection(graph, Tensors(graph), judge, first_guess or candidates()[0])
+    writes.forward_writes(graph, selection)
+    return _Planner(graph, Inlining(graph, selection), fuse_lone_ops).plan()
+
+
+class _Planner:
+    def __init__(self, graph: Graph, inlining: Inlining, fuse_lone_ops: bool) -> None:
+        self.graph, self.inlining, self.fuse_lone_ops = graph, inlining, fuse_lone_ops
+        self.selection, self.tensors = inlining.selection, inlining.tensors
+        self.reasons = dict(self.selection.reasons)
+        self.stored = set(inlining.escaping)
+        self.last_use: dict[int, object] = {}
+        self.shared: set[int] = set()
+
+    def plan(self) -> Plan:
+        order = list(self._grouped())
+        for step in order:
+            if isinstance(step, Group):
+                self.stored.update(_leaves(step))
+        order = [unfused for step in order for unfused in self._unless_slower(step)]
+        for step in (*order, self.graph.output_node()):
+            for node in _leaves(step) if isinstance(step, Group) else step.all_input_nodes:
+                self.last_use.update(dict.fromkeys(self.tensors.storages(node), step))
+                if (
+                    isinstance(step, Node)
+                    and not is_aten(step)
+                    and step.target is not operator.getitem
+                ):
+                    self.shared |= self.tensors.storages(node)  # it may keep a reference
+        steps = [self._kernel_step(step) if isinstance(step, Group) else step for step in order]
+        return Plan(self.graph, self.tensors, steps, self.reasons)
+
+    def _grouped(self) -> Iterator[Group | Node]:
+        segment = Segment(self.tensors)
+        for node in self.graph.nodes:
+            anchor = anchor_at(node, self.inlining)
+            is_fused = node in self.selection.choices or self.selection.source(node)
+            if anchor:
+                segment.add(anchor)
+            elif node in self.reasons or node.op in ("output", "call_method", "call_module"):
+                yield from segment.groups()
+                segment = Segment(self.tensors)
+            if node.op.startswith("call") and not is_fused and not self.tensors.is_view(node):
+                yield node
+
+    def _ops(self, group: Group) -> list[Node]:
+        return [node for node in _members(group) if node in self.selection.choices]
+
+    def _unless_slower(self, step: Group | Node) -> list[Group | Node]:
+        if isinstance(step, Node):
+            return [step]
+        if not any(a.node in self.stored or a.target or a.may_decline for a in step.anchors):
+            return []
+        op, *others = self._ops(step)
+        if others or self.fuse_lone_ops or self.selection.choices[op].form.pays_alone:
+            return [step]
+        self.reasons[op] = Reason(Cause.NOT_FASTER)
+        return [op, *(anchor.node for anchor in step.anchors if anchor.node is not op)]
+
+    def _kernel_step(self, group: Group) -> KernelStep:
+        values, domain = _joined(group), group.domain
+        results = [a for a in group.anchors if a.node in self.stored and not a.target]
+        reuses = self._reuses(group, results)
+        stores = []
+        for anchor in group.anchors:
+            target = anchor.target or reuses.get(anchor.node)
+            if target or anchor in results:
+                name, level = (target or anchor.node).name, anchor.level_in(domain)
+                stores.append(Store(name, anchor.index, values[anchor], level, bool(target)))
+        leaves = _leaves(group)
+        kernel = Kernel(
+            domain,
+            inputs={x.name: layout for x in leaves if (layout := self.tensors.layout(x))},
+            outputs={a.node.name: a.layout for a in results if a.node not in reuses},
+            stores=tuple(stores),
+            checks=tuple((a.level_in(domain), values[a]) for a in group.anchors if a.may_decline),
+        )
+        assumptions = dict.fromkeys(c for anchor in group.anchors for c in anchor.assumptions)
+        made = [anchor.node for anchor in results]
+        return KernelStep(
+            kernel, self._ops(group), _members(group), leaves, made, reuses, list(assumptions)
+        )
+
+    def _reuses(self, group: Group, results: list[Anchor]) -> dict[Node, Node]:
+        """Writing over a dead input saves an allocation, and finds the memory still in cache."""
+        domain = group.domain
+        if domain.sweep not in (Sweep.FLAT, Sweep.ROWS) or any(
+            a.may_decline for a in group.anchors
+        ):
+            return {}
+        leaves = _leaves(group)
+        loads = [found for anchor in group.anchors for found in anchor.loads_in(domain)]
+        in_step = (Level.ELEMENT, position_among(domain.elements), ())
+        spare = [
+            leaf
+            for leaf in leaves
+            if self._is_spare(leaf, group)
+            and sum(self.tensors.storages(x) == self.tensors.storages(leaf) for x in leaves) == 1
+            and all((at, x.index, x.args) == in_step for at, x in loads if x.buffer == leaf.name)
+        ]
+        reuses = {}
+        for anchor in results:
+            wanted = (anchor.layout.dtype, anchor.layout.numel, Level.ELEMENT)
+            for leaf in spare:
+                layout = self.tensors.known_layout(leaf)
+                if (layout.dtype, layout.numel, anchor.level_in(domain)) == wanted:
+                    reuses[anchor.node] = leaf
+                    spare.remove(leaf)
+                    break
+        return reuses
+
+    def _is_spare(self, leaf: Node, group: Group) -> bool:
+        layout = self.tensors.layout(leaf)
+        if layout is None or not layout.is_dense or any(a.target is leaf for a in group.anchors):
+            return False
+        storage = self.tensors.storage(leaf)
+        if self.last_use[storage] is not group or storage in self.shared:
+            return False
+        if self.selection.source(leaf):
+            return True
+        # Of ATen's ops, only one that returns a single new tensor surely keeps no other view of it.
+        if not is_aten(leaf) or any(result.alias_info for result in schema_of(leaf).returns):
+            return False
+        return not any(storage in self.tensors.storages(x) for x in leaf.all_input_nodes)
+
+
+def _members(group: Group) -> list[Node]:
+    return sorted({member for anchor in group.anchors for member in anchor.members})
+
+
+def _leaves(group: Group) -> list[Node]:
+    inside = {anchor.node for anchor in group.anchors}
+    return list(dict.fromkeys(x for a in group.anchors for x in a.leaves if x not in inside))
+
+
+def _joined(group: Group) -> dict[Anchor, Expr]:
+    """Each anchor's value, with the values of the group's other anchors in place of their loads."""
+    made: dict[str, tuple[Level, Expr]] = {}
+    rebuilt: dict[tuple[Level, Expr], Expr] = {}
+    values = {}
+    for anchor in group.anchors:
+        root = (anchor.level_in(group.domain), anchor.value)
+        for level, expr in walk_levels([root]):
+            if isinstance(expr, Load) and expr.buffer in made:
+                made_at, value = made[expr.buffer]
+                rebuilt[level, expr] = value if made_at == level else Spread(value.dtype, (value,))
+            elif (level, expr) not in rebuilt:
+                below = level_below(level, expr)
+                rebuilt[level, expr] = expr.with_args(rebuilt[below, arg] for arg in expr.args)
+        values[anchor] = rebuilt[root]
+        made[anchor.node.name] = (root[0], values[anchor])
+    return values

@@ -1,0 +1,30 @@
+"""A thread's state in which ATen can be asked about itself, whatever the caller has turned on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def flushes_denormals() -> bool:
+    smallest = 5e-324
+    return smallest * 2 == 0
+
+
+@contextlib.contextmanager
+def plain_eager() -> Iterator[None]:
+    """Real tensors, no modes, no autocast, no gradients, and denormals kept."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(torch._C._DisableFuncTorch())
+        stack.enter_context(torch._C._DisablePythonDispatcher())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.no_grad())
+        if flushes_denormals():
+            torch.set_flush_denormal(False)
+            stack.callback(torch.set_flush_denormal, True)
+        yield
