@@ -64,6 +64,8 @@ class Backend:
             functools.partial(fall_back_or_raise, chosen.on_mismatch),
             every_call=chosen.verify == "always",
             other_orders=chosen.verify == "order",
+            # Each set of incoming gradients costs a compilation, so rehearse the likely one.
+            from_loss=True,
         ).run
 
     def __reduce__(self) -> str:

@@ -45,7 +45,8 @@ class Modes:
 class Call:
     """`seeds` maps an output to its incoming gradient, or to None where it gets none.
 
-    An output that is not listed gets a fixed random gradient.
+    An output that is not listed gets a fixed random gradient. With `from_loss`, where one of the
+    outputs is a scalar, only that one does.
     """
 
     inputs: Sequence[Any]
@@ -55,6 +56,7 @@ class Call:
     generator: Tensor
     backward: bool = True
     seeds: Mapping[int, Tensor | None] = field(default_factory=dict)
+    from_loss: bool = False
 
     @classmethod
     def now(cls, graph: GraphModule, inputs: Sequence[Any]) -> Call:

@@ -1,4 +1,4 @@
-"""Copies and variants of Dynamo's graphs, and the two ways to run them: eagerly and compiled."""
+"""Copies of Dynamo's graphs, and the two ways to run them: eagerly and compiled."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import (
     all_nodes,
     bytes_of,
-    is_plain,
     is_uninitialised,
     mark_written,
     op_name,
@@ -106,23 +105,6 @@ def outputs_of(graph: GraphModule) -> list[Any]:
     return list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
-def variant(
-    source: GraphModule, call: Call, outputs: Sequence[Any]
-) -> tuple[GraphModule, list[int]]:
-    """`source` with other outputs and with its sizes fixed, and the inputs that it still takes."""
-    graph, copies, kept = Graph(), dict[Node, Any](), []
-    for position, node in enumerate(source.graph.find_nodes(op="placeholder")):
-        copies[node] = call.inputs[position]
-        if isinstance(copies[node], Tensor):
-            copies[node] = copy_node(graph, node, copies.__getitem__)
-            kept.append(position)
-    for node in source.graph.nodes:
-        if node.op not in ("placeholder", "output"):
-            copies[node] = copy_node(graph, node, copies.__getitem__)
-    graph.output(tuple(copies[output] for output in outputs))
-    return GraphModule(source, graph), kept
-
-
 class _Annotator(Interpreter):
     """Gives each node the fake value that backends expect of a graph from Dynamo."""
 
@@ -145,26 +127,6 @@ def compile_alone(compiler: Compiler, source: GraphModule, call: Call) -> Compil
 def _fake_mode() -> FakeTensorMode:
     sizes = ShapeEnv(assume_static_by_default=True)
     return FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
-
-
-class _TensorFinder(Interpreter):
-    def __init__(self, graph: GraphModule) -> None:
-        super().__init__(graph)
-        self.found: list[Node] = []
-
-    def run_node(self, n: Node) -> Any:
-        value = super().run_node(n)
-        if isinstance(value, Tensor) and is_plain(value):
-            self.found.append(n)
-        return value
-
-
-def tensor_nodes(graph: GraphModule, call: Call) -> list[Node]:
-    """The nodes whose value is one ordinary tensor."""
-    finder = _TensorFinder(graph)
-    with call.rehearsal():
-        finder.run(*call.stand_ins().values)
-    return finder.found
 
 
 def is_forward_of(graph: GraphModule, compiled: Compiled) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ from inductor_safe.verification.observation import (
 from inductor_safe.verification.places import first_source_line, module_path, source_line
 from inductor_safe.verification.report import Culprit, GraphReport
 from inductor_safe.verification.repro import Repro
+from inductor_safe.verification.variants import variants
 
 _EAGER_REPEATS = 2
 
@@ -72,24 +73,17 @@ class Judge:
     def in_other_orders(self, graph: GraphModule, call: Call) -> GraphReport:
         """Require eager's bits of the graph with its outputs permuted and with more of them."""
         notes: list[str] = []
-        for name, outputs, backward in _variants(graph, call):
-            self.progress(f"compiling with {name}")
-            changed, kept = graphs.variant(graph, call, outputs)
-            changed_call = dataclasses.replace(
-                call,
-                inputs=[call.inputs[i] for i in kept],
-                names=[call.names[i] for i in kept],
-                written=frozenset(new for new, old in enumerate(kept) if old in call.written),
-                backward=call.backward and backward,
-            )
+        for variant in variants(graph, call):
+            self.progress(f"compiling with {variant.name}")
             try:
-                compiled = graphs.compile_alone(self.compiler, changed, changed_call)
+                compiled = graphs.compile_alone(self.compiler, variant.graph, variant.call)
             except Exception as error:
-                notes.append(f"It could not be compiled with {name}: {describe_error(error)}")
+                why = describe_error(error)
+                notes.append(f"It could not be compiled with {variant.name}: {why}")
                 continue
-            report, _ = self.against_eager(changed, compiled, changed_call)
+            report, _ = self.against_eager(variant.graph, compiled, variant.call)
             if report.status == "differs":
-                return dataclasses.replace(report, variant=name)
+                return dataclasses.replace(report, variant=variant.name)
         return GraphReport("agrees", first_source_line(graph), notes=tuple(notes))
 
     def _located(self, report: GraphReport, graph: GraphModule, call: Call) -> GraphReport:
@@ -108,20 +102,6 @@ class Judge:
         return dataclasses.replace(
             report, culprits=_culprits(departures), notes=tuple(notes), repro=repro
         )
-
-
-def _variants(graph: GraphModule, call: Call) -> Iterator[tuple[str, list[Any], bool]]:
-    """Each variant's name, its outputs, and whether its gradients can be compared."""
-    tensors = graphs.tensor_nodes(graph, call)
-    outputs = [output for output in graphs.outputs_of(graph) if output in tensors]
-    if len(outputs) > 1:
-        yield "its outputs reversed", outputs[::-1], True
-    if len(outputs) > 2:
-        yield "its outputs rotated", outputs[1:] + outputs[:1], True
-    inner = [node for node in tensors if node.op.startswith("call") and node not in outputs]
-    if inner:
-        # Gradients into the intermediates would make it another computation.
-        yield "its intermediates returned", outputs + inner, False
 
 
 def _unsteady_labels(graph: GraphModule, call: Call, expected: Observation) -> set[str]:

@@ -85,8 +85,10 @@ class Locator:
             # Cutting a group's last op out breaks the group and leaves its other ops in play.
             blamed = {departure.piece.group[-1] for departure in self.departures}
             rest = self._whole(op for op in region if op not in blamed)
+            if len(rest) < 2:
+                return
             self._progress(f"{len(self.departures)} found; trying the other {len(rest)} together")
-            if len(rest) < 2 or not self._departing([rest]):
+            if not self._departing([rest]):
                 return
             self._progress("they differ only together; looking for the smallest groups")
             found = self._departing(self._pairs(rest)) or [self._shrink(rest)]

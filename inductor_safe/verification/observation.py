@@ -119,8 +119,15 @@ def observe(run: Callable[..., Any], call: Call) -> Observation:
                 for value, history in zip(inputs, histories, strict=True)
             ]
             leaves = {gradient_label(call.names[i]): leaf for i, leaf in stand_ins.leaves.items()}
-            seen.note_gradients(outputs, call.seeds, leaves)
+            guess = _all_but_the_loss(outputs) if call.from_loss and not call.seeds else []
+            seen.note_gradients(outputs, dict.fromkeys(guess) or call.seeds, leaves)
     return seen
+
+
+def _all_but_the_loss(outputs: Sequence[Any]) -> list[int]:
+    roots = {i: t for i, t in enumerate(outputs) if isinstance(t, Tensor) and t.requires_grad}
+    others = [position for position, root in roots.items() if root.dim()]
+    return others if len(roots) - len(others) == 1 else []
 
 
 def compare_forward(actual: Observation, expected: Observation) -> list[Difference]:

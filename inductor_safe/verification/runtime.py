@@ -40,10 +40,11 @@ class CheckedGraph:
         every_call: bool,
         other_orders: bool,
         gradients: bool = True,
+        from_loss: bool = False,
     ) -> None:
         self._graph, self._compiled, self._judge, self._listener = graph, compiled, judge, listener
         self._every_call, self._other_orders = every_call, other_orders
-        self._gradients = gradients
+        self._rehearsal: dict[str, Any] = {"backward": gradients, "from_loss": from_loss}
         self._hazard = why_not_repeatable(graph, trust_custom_code=judge.trust_custom_code)
         self._lock = threading.RLock()
         # What to run once no more checks are due.
@@ -69,7 +70,7 @@ class CheckedGraph:
             note = f"It cannot safely run twice: {why}."
             self._settle(GraphReport("unverified", first_source_line(self._graph), notes=(note,)))
             return None
-        call = dataclasses.replace(Call.now(self._graph, inputs), backward=self._gradients)
+        call = dataclasses.replace(Call.now(self._graph, inputs), **self._rehearsal)
         report, expected = self._judge.against_eager(self._graph, self._compiled, call)
         if report.status == "agrees" and expected.error:
             # Both raised, which says nothing about values: the next call is checked again.

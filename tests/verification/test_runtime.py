@@ -314,3 +314,12 @@ def test_the_real_backend_passes_its_strictest_check(verdicts, dynamic):
     loss.backward(retain_graph=True)
     loss.backward()
     assert [(verdict.status, verdict.notes) for verdict in verdicts] == [("agrees", ())]
+
+
+def test_the_check_compiles_no_backward_graph_beyond_the_one_for_the_loss():
+    def loss_and_scores(x):
+        return (x * x).sum(), x * 3
+
+    with decisions.listening() as heard:
+        checked(loss_and_scores)(torch.randn(9, requires_grad=True))[0].backward()
+    assert [decision.role for decision in heard] == ["forward", "backward"]
