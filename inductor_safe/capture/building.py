@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from inductor_safe.capture import cache, tracing
 from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.capture.signature import Guard, Signature
+from inductor_safe.capture.signature import Guard, Signature, Values
 from inductor_safe.decisions import CompiledGraph, Role, record
 from inductor_safe.verification.graphs import run_eagerly
 
@@ -32,12 +32,13 @@ class TraceFailed(Exception):
     """Tracing raised `__cause__`, which may be the program's own error."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class BuiltForward:
     guard: Guard
     plan: ForwardPlan
     program: Program
-    usual_backward: tracing.TracedBackward | None = None
+    # Kept, with the values that it was made for, until the first backward pass.
+    trace: tuple[Values, tracing.TracedForward] | None = None
 
 
 class Builder:
@@ -89,7 +90,8 @@ class Builder:
                     traced.graph, "forward" if traced.plan.roots else "inference"
                 )
                 shelf.store(traced.guard, (traced.plan, program))
-                built = BuiltForward(traced.guard, traced.plan, program, traced.usual_backward)
+                kept = (request.values, traced) if traced.plan.roots else None
+                built = BuiltForward(traced.guard, traced.plan, program, kept)
         record(built.program.decisions)
         return built
 
@@ -100,12 +102,20 @@ class Builder:
             shelf = self._shelf(request, forward.plan.digest, forward.plan.saved, wanted)
             found = shelf.find(request.values)
             if found is None:
-                traced = forward.usual_backward
-                if traced is None or traced.request != wanted:
-                    traced = tracing.trace_backward(
-                        self.graph, self.signature, request, forward.plan, wanted
-                    )
+                traced = self._trace_backward(request, forward, wanted)
                 found = traced.guard, self._compile(traced.graph, "backward")
                 shelf.store(*found)
+        forward.trace = None
         record(found[1].decisions)
         return found
+
+    def _trace_backward(
+        self, request: Request, forward: BuiltForward, wanted: BackwardRequest
+    ) -> tracing.TracedBackward:
+        if forward.trace is not None:
+            values, traced = forward.trace
+            if traced.usual_backward is not None and traced.usual_backward.request == wanted:
+                return traced.usual_backward
+            if values == request.values:
+                return traced.resume(wanted)
+        return tracing.trace_backward(self.graph, self.signature, request, forward.plan, wanted)

@@ -77,8 +77,9 @@ class EagerCall:
 
 
 def eager_gradients(
-    pullback: Pullback, wanted: Sequence[int], *gradients: Tensor | None
+    pullback: Pullback, wanted: Sequence[int], *gradients: Tensor | None, always: bool = True
 ) -> tuple[Tensor, ...]:
+    """`always` gives zeros for a missing gradient, since the graph has been traced to use it."""
     arrived = [
         pair for pair in zip(pullback.results, gradients, strict=True) if pair[1] is not None
     ]
@@ -87,7 +88,8 @@ def eager_gradients(
         [pullback.operands[index] for index in wanted],
         [gradient for _, gradient in arrived],
         retain_graph=True,
-        materialize_grads=True,
+        allow_unused=True,
+        materialize_grads=always,
     )
 
 
@@ -171,7 +173,7 @@ class _TracedCall:
 
     def record_gradients(self, pullback: Node, gradients: Sequence[Any]) -> list[Any]:
         def real_gradients(operands: Any, incoming: Any) -> tuple[Tensor, ...]:
-            return eager_gradients(self.call(*operands)[-1], self.reached, *incoming)
+            return eager_gradients(self.call(*operands)[-1], self.reached, *incoming, always=False)
 
         with self.recorder.paused():
             fakes = [torch.empty_like(self.operands[index]) for index in self.reached]

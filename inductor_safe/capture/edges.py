@@ -65,22 +65,22 @@ class Tape:
         def keep(key: int, passed_on: Sequence[Tensor | None], _: Any) -> None:
             results[key] = passed_on
 
-        for node in {edge.consumer for edge in self.edges}:
-            node.register_hook(functools.partial(keep, id(node)))
+        consumers = {edge.consumer for edge in self.edges}
+        hooks = [node.register_hook(functools.partial(keep, id(node))) for node in consumers]
         if arrived and self.edges:
             # The C++ entry point takes gradients of data-dependent sizes without comparing them.
             torch.autograd.graph._engine_run_backward(
                 tuple(root for root, _ in arrived),
                 tuple(gradient for _, gradient in arrived),
-                create_graph,
+                True,  # keep the graph
                 create_graph,
                 tuple(inputs[owner] for owner in {edge.owner for edge in self.edges}),
-                True,
+                True,  # allow unreachable inputs
                 accumulate_grad=False,
             )
-        found = [
+        for hook in hooks:
+            hook.remove()
+        return [
             results[id(edge.consumer)][edge.slot] if id(edge.consumer) in results else None
             for edge in self.edges
         ]
-        results.clear()
-        return found

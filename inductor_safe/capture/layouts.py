@@ -74,7 +74,7 @@ class _Described:
         return tensor.conj() if self.is_conj else tensor
 
 
-_observed: dict[str, list[_Described | None] | None] = {}
+_observed: dict[str, list[Any] | None] = {}
 _MOST_OBSERVED = 20_000
 
 
@@ -114,7 +114,7 @@ def as_the_kernel_gives(
 
 def _observe(
     name: str, kernel: Callable[..., Any], described: Any, pointwise: bool
-) -> list[_Described | None] | None:
+) -> list[Any] | None:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         try:
             args = map_aggregate(
@@ -125,11 +125,16 @@ def _observe(
             log.debug("%s refuses constant operands, so its fake strides stand: %s", name, error)
             return None
     dense = [isinstance(r, Tensor) and r.layout == torch.strided for r in results]
-    return [_Described.of(r) if ok else None for r, ok in zip(results, dense, strict=True)]
+    return [_Described.of(r) if ok else type(r) for r, ok in zip(results, dense, strict=True)]
 
 
-def _corrected(fake: Any, real: _Described | None) -> Any:
-    if not isinstance(fake, Tensor) or real is None or _Described.of(fake) == real:
+def _corrected(fake: Any, real: _Described | type) -> Any:
+    if real is type(None):
+        return None
+    if (
+        not (isinstance(fake, Tensor) and isinstance(real, _Described))
+        or _Described.of(fake) == real
+    ):
         return fake
     if not is_symbolic(fake):
         sizes, strides = real.sizes, real.strides

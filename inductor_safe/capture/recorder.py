@@ -18,6 +18,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
@@ -186,8 +187,7 @@ class Recorder(TorchDispatchMode):
                 raise Untraceable("it makes a tensor that is not dense")
             self._known[id(value)] = (value, node)
             self.tensor_of[node] = value
-            with self.paused(), torch._C._DisableFuncTorch():
-                node.meta["val"] = value.detach()
+            node.meta["val"] = self._snapshot(value)
             for dim, size in enumerate(value.shape):
                 if isinstance(size, SymInt) and self._is_new_symbol(size):
                     self.emit(aten.sym_size.int, (value, dim), {}, size)
@@ -199,6 +199,10 @@ class Recorder(TorchDispatchMode):
                     self.symbol_nodes[value.node.expr] = node
                 elif isinstance(value, SymInt):
                     self._expressions.setdefault(value.node.expr, node)
+
+    def _snapshot(self, tensor: Any) -> Tensor:
+        with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+            return fast_detach(self.fake_mode, tensor)
 
     def _is_new_symbol(self, number: Any) -> bool:
         return number.node.expr.is_Symbol and number.node.expr not in self.symbol_nodes

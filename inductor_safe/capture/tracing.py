@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,8 @@ class TracedForward:
     guard: Guard
     graph: GraphModule
     usual_backward: TracedBackward | None  # for a dense gradient of every output
+    # Traces another backward pass for the same sizes, without repeating the forward one.
+    resume: Callable[[BackwardRequest], TracedBackward]
 
 
 def trace_forward(graph: GraphModule, signature: Signature, request: Request) -> TracedForward:
@@ -99,13 +102,19 @@ class _Trace:
 
     def run(self, then: Callable[[], T]) -> T:
         def work() -> T:
-            with self.fake_mode:
-                with self.request.ambient.applied():
-                    self._make_inputs()
-                    self._record_forward()
-                return then()
+            with self.request.ambient.applied():
+                self._make_inputs()
+                self._record_forward()
+            return then()
 
-        return in_isolation(work)
+        return self._on_fakes(work)
+
+    def _on_fakes(self, work: Callable[[], T]) -> T:
+        def in_fake_mode() -> T:
+            with self.fake_mode:
+                return work()
+
+        return in_isolation(in_fake_mode)
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
@@ -175,6 +184,10 @@ class _Trace:
         self.outputs = OutputPlan(self.recorder, self.args, outputs)
         self.tape = Tape(self.outputs.root_tensors, self.owners)
         self.outputs.require_eager_order(self.tape)
+        meta = self.recorder.meta
+        for node in self.tape.nodes:
+            stack_trace = self.provenance.stack_trace(node)
+            node.register_prehook(lambda _, s=stack_trace: meta.update(stack_trace=s))
         self.forward_nodes = list(self.recorder.graph.nodes)
         self.draws = self.recorder.random_calls > 0
         text = "\n".join(f"{n.name} {n.args} {n.kwargs}" for n in self.forward_nodes)
@@ -184,6 +197,7 @@ class _Trace:
         """The nodes of the incoming gradients, of the calls, and of the addends."""
         recorder = self.recorder
         recorder.meta.clear()
+        recorder.forget_after(self.forward_nodes[-1])
         gradients = [
             None if incoming is None else incoming.fake(root)
             for incoming, root in zip(wanted.incoming, self.tape.roots, strict=True)
@@ -193,9 +207,6 @@ class _Trace:
             for index, gradient in enumerate(gradients)
             if gradient is not None
         ]
-        for node in self.tape.nodes:
-            stack_trace = self.provenance.stack_trace(node)
-            node.register_prehook(lambda _, s=stack_trace: recorder.meta.update(stack_trace=s))
         try:
             with (
                 self.request.ambient.process.applied(),
@@ -234,12 +245,12 @@ class _Trace:
         forward = partition.forward_graph(self.recorder, inputs, self.forward_nodes, results)
         guard = self.symbols.guard()
         plan = self._plan(list(used), saved)
-        return TracedForward(
-            plan,
-            guard,
-            forward,
-            None if backward is None else TracedBackward(usual, guard, backward),
-        )
+        usual_backward = None if backward is None else TracedBackward(usual, guard, backward)
+        resume = functools.partial(self._resume, plan)
+        return TracedForward(plan, guard, forward, usual_backward, resume)
+
+    def _resume(self, plan: ForwardPlan, wanted: BackwardRequest) -> TracedBackward:
+        return self._on_fakes(lambda: self.backward_graph(plan, wanted))
 
     def _plan(self, used: list[int], saved: Sequence[Node]) -> ForwardPlan:
         memory = Memory(self.forward_nodes)
