@@ -6,6 +6,7 @@ gradients are summed in low precision. A compiled graph takes the same copy as a
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,3 +37,29 @@ def cached_casts(weights: Sequence[Tensor]) -> list[Tensor]:
         for weight in weights:
             torch.mm(weight, weight)
     return mode.operands
+
+
+class CastFinder:
+    """`cached_casts` for one caller, without the search while the cache has not been cleared."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._sentinel = torch.zeros(0, dtype=torch.float32, device="cpu", requires_grad=True)
+        self._found: tuple[Tensor | None, list[tuple[Any, Any]]] = (None, [])
+
+    def __call__(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        (marker,) = cached_casts([self._sentinel])
+        last_marker, pairs = self._found
+        if marker is last_marker:
+            casts = [
+                cast() if was() is now else None
+                for (was, cast), now in zip(pairs, weights, strict=True)
+            ]
+            if all(cast is not None for cast in casts):
+                return casts  # type: ignore[return-value]
+        found = cached_casts(weights)
+        self._found = (
+            marker,
+            [(weakref.ref(w), weakref.ref(c)) for w, c in zip(weights, found, strict=True)],
+        )
+        return found

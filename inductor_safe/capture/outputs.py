@@ -133,7 +133,10 @@ class OutputPlan:
         if tensor.grad_fn is None:
             if tensor.requires_grad and not tensor._is_view():
                 raise Untraceable("it returns a new leaf that requires a gradient")
-            if self._recorder.tensor_of[node] is not tensor:
+            # The recorder leaves out `detach`, which shows only here.
+            home = self._recorder.tensor_of.get(self._owner(tensor), tensor)
+            was_detached = home.requires_grad and not tensor.requires_grad
+            if was_detached or self._recorder.tensor_of[node] is not tensor:
                 node = self._recorder.emit(torch.ops.aten.detach.default, (tensor,), {}, tensor)
             return self._result(node)
         owner = self._owner(tensor)

@@ -183,6 +183,8 @@ class _Trace:
                 raise Untraceable("it changes the autograd history of an input")
         self.outputs = OutputPlan(self.recorder, self.args, outputs)
         self.tape = Tape(self.outputs.root_tensors, self.owners)
+        if self.tape.roots and not self.tape.edges:
+            raise Untraceable("its only gradients are those of leaves that it makes")
         self.outputs.require_eager_order(self.tape)
         meta = self.recorder.meta
         for node in self.tape.nodes:

@@ -59,7 +59,11 @@ class TrainingVariant(Variant):
         self._repeat_was_recorded = False
 
     def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:
-        return CompiledGraph.apply((self, inputs, values), *[inputs[i] for i in self.edges])
+        edges = [inputs[index] for index in self.edges]
+        if self.request.ambient.grad_enabled:
+            return CompiledRegion.apply((self, inputs, values), *edges)
+        with torch.enable_grad():  # The graph itself turns gradients on.
+            return CompiledRegion.apply((self, inputs, values), *edges)
 
     def program_for(self, gradients: Gradients, values: Values) -> Program | None:
         pairs = zip(gradients, self.plan.symbolic_roots, strict=True)
@@ -129,7 +133,7 @@ class TrainingVariant(Variant):
         return placed
 
 
-class CompiledGraph(torch.autograd.Function):
+class CompiledRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[TrainingVariant, Any, Values], *edges: Tensor) -> Any:
         variant, inputs, values = call

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.capture.autocast_cache import cached_casts
+from inductor_safe.capture.autocast_cache import CastFinder
 from inductor_safe.capture.building import Builder, BuiltForward
 from inductor_safe.capture.outputs import Result
 from inductor_safe.capture.plans import Request
@@ -28,6 +28,7 @@ class Variant:
         self._tensors = [i for i in plan.inputs if i < len(specs)]
         self._cast_slots = [i for i in plan.inputs if i >= len(specs)]
         self.cast_weights = [request.weights[i - len(specs)] for i in self._cast_slots]
+        self._find_casts = CastFinder()
         self._versioned = [i for i in plan.written if i not in plan.written_quietly]
         self._suspends_grad = request.ambient.grad_enabled and any(
             isinstance(spec, TensorSpec) and spec.requires_grad for spec in specs
@@ -46,7 +47,7 @@ class Variant:
         inputs = args
         if self._cast_slots:
             inputs = [*args, *[None] * len(self.request.weights)]
-            casts = cached_casts([args[index] for index in self.cast_weights])
+            casts = self._find_casts([args[index] for index in self.cast_weights])
             for slot, cast in zip(self._cast_slots, casts, strict=True):
                 inputs[slot] = cast
         results = self.results(inputs, values)

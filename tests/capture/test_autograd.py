@@ -227,3 +227,36 @@ def test_backward_inside_autocast():
         return x.grad, weight.grad
 
     assert_same_in_both(run)
+
+
+def test_a_new_autocast_region_casts_the_updated_weight():
+    def run(wrap):
+        weight, x, results = leaf(8, 8), torch.randn(8, 8), []
+        layer = wrap(lambda x, w: F.linear(x, w))
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                results += [
+                    layer(x, weight),
+                    layer(x, weight),
+                    layer(x, leaf(8, 8)),
+                    layer(x, weight),
+                ]
+            weight.data.mul_(3)
+        return results
+
+    assert_same_in_both(run)
+
+
+def test_a_graph_that_turns_gradients_on():
+    def run(wrap):
+        x = leaf(9)
+        with torch.no_grad():
+            loss = wrap(torch.enable_grad()(lambda x: x.sin().sum()))(x)
+        loss.backward()
+        return x.grad
+
+    assert_same_in_both(run)
+
+
+def test_a_view_of_a_detached_input_needs_no_gradient():
+    assert_compiled_exactly(lambda: (lambda x: x.detach().T[1:], (leaf(3, 3),)))

@@ -190,3 +190,14 @@ def test_a_sparse_gradient_runs_eagerly():
     assert_left_to_eager(
         lambda: (nn.Embedding(9, 3, sparse=True), (torch.tensor([1, 2]),)), "dense"
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_matmul_folds_its_batch_where_eager_does(mode, dynamic):
+    weight = nn.Parameter(torch.randn(65, 301))
+    with mode():
+        assert_compiled_exactly(
+            lambda: (lambda x: F.linear(x.transpose(0, 1), weight), (torch.randn(7, 3, 301),)),
+            dynamic=dynamic,
+        )
