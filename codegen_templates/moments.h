@@ -6,7 +6,7 @@
 
 namespace safe {
 
-template <class Stored, int Bytes, bool Fused, bool LooseTail>
+template <class Stored, int Bytes, bool Fused, bool LooseChains>
 class RowMoments {
   using T = Held<Stored>;
   static constexpr int lanes = Bytes / sizeof(T), width = Bytes / sizeof(Stored);
@@ -76,7 +76,7 @@ class RowMoments {
     for (int64_t i = vectors * width; i < length; ++i) {
       const T delta = x[i] - mean;
       mean += delta / T(++count);
-      squares = multiply_add<Fused && !LooseTail>(delta, x[i] - mean, squares);
+      squares = multiply_add<Fused && !LooseChains>(delta, x[i] - mean, squares);
     }
 #pragma GCC unroll 16
     for (int lane = 0; lane < lanes; ++lane, count += per_lane) {

@@ -185,9 +185,9 @@ struct LaneSum {
 };
 
 // The squares inside the Euclidean norm: one accumulator per half vector of the stored type,
-// then its lanes in order, then the scalar tail. A loose tail squares 16 bytes at a time, apart
-// from the additions, for as long as it can.
-template <class Stored, int Bytes, bool Fused, bool LooseTail>
+// then its lanes in order, then the scalar tail. With LooseChains only the last few products, which
+// ATen's compiler peels off the tail's loop, are fused.
+template <class Stored, int Bytes, bool Fused, bool LooseChains>
 struct SquareSum {
   using T = Held<Stored>;
   T result = 0;
@@ -202,10 +202,10 @@ struct SquareSum {
     V total{};
     for (int64_t i = 0; i < vectorised; i += lanes) {
       const V value = read_vector<V>(x + i);
-      total = multiply_add<Fused>(value, value, total);
+      total = multiply_add<Fused && !LooseChains>(value, value, total);
     }
     for (int lane = 0; lane < lanes; ++lane) result += total[lane];
-    const int64_t loose = LooseTail ? count - count % (16 / sizeof(T)) : vectorised;
+    const int64_t loose = LooseChains ? count - count % lesser(width, 4) : vectorised;
     for (int64_t i = vectorised; i < loose; ++i) result += x[i] * x[i];
     for (int64_t i = loose; i < count; ++i) result = multiply_add<Fused>(x[i], x[i], result);
   }

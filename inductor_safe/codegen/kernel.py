@@ -152,7 +152,7 @@ class _Writer:
         ]
         self.in_scratch[level].update(outputs)
         targets = ", ".join(frame.slot(level, output) for output in outputs)
-        rows = f"{self._block_of(Level.ELEMENT, args[0])}, {end} - {begin}, {frame.size(self.domain.length)}"
+        rows = f"{self._block_of(Level.ELEMENT, args[0])}, {end} - {begin}, length"
         if parts > 1:
             return [f"{reducer}::of_rows({targets}, {rows});"]
         return [f"declined |= !reduce_rows<{reducer}>({targets}, {rows});"]

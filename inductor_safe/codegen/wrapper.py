@@ -24,7 +24,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 @dataclass
 class Wrapper:
-    """`source` defines `run(arguments)`, given the names in runtime.py, the kernels and `_constants`."""
+    """`source` defines `run`, given the names in runtime.py, the kernels and `_constants`."""
 
     source: str
     constants: list[Any]

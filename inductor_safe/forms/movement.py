@@ -51,6 +51,19 @@ def write(call: Call, target: Operand, source: Operand, non_blocking: bool = Fal
     return call.read(source)
 
 
+@form(
+    aten.fill_.Scalar,
+    aten.zero_.default,
+    dtypes=ALL,
+    probes=[probe(X, 1)],
+    access=Access.WRITE,
+    pays_alone=False,
+)
+def write_number(call: Call, target: Operand, value: Scalar = 0) -> Expr:
+    require(target.layout.is_overlap_free, "elements of the target may share memory")
+    return call.scalar(value)
+
+
 def _replaced(index: Sequence[Index], dim: int, at: Index) -> list[Index]:
     return [*index[:dim], at, *index[dim + 1 :]]
 
@@ -98,7 +111,7 @@ def pad(call: Call, x: Operand, amounts: Sequence[Whole], value: Scalar = 0) -> 
 def _placed(
     call: Call, base: Expr, source: Operand, box: Sequence[tuple[Size, int | None]]
 ) -> Expr:
-    """`source` over `base`. Per dimension: where it starts, and its step, or None if it has none."""
+    """`source` over `base`. Per dimension: its start, and its step or None if it is selected."""
     pairs = zip(call.index, box, strict=True)
     result = source.at([(at - start) // step for at, (start, step) in pairs if step]).to(call.dtype)
     lengths, bounds = iter(source.layout.sizes), []

@@ -38,7 +38,7 @@ def _lane_sum(swept: Swept, values: Expr) -> Expr:
 
 def _as_compiled(call: Call, x: Operand) -> str:
     variant = call.variant
-    contraction = f"{cpp_bool(variant.fused)}, {cpp_bool(variant.loose_tails)}"
+    contraction = f"{cpp_bool(variant.fused)}, {cpp_bool(variant.loose_chains)}"
     return f"{CPP_TYPES[x.dtype]}, {variant.vector_bytes}, {contraction}"
 
 

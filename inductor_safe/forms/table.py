@@ -58,7 +58,7 @@ def form(
     The function takes a `Call` and then the op's own arguments. `dtypes` are the allowed values
     of `call.dtype`, which is the dtype of the output, of the first tensor, or of the first two
     arguments promoted, as `works_in` says. `probes` are the calls on which the self-check and the
-    tests compare the form with ATen. Without `pays_alone`, a kernel of just this op is left to ATen.
+    tests compare the form with ATen. Without `pays_alone`, this op alone is left to ATen.
     """
 
     def enter(arithmetic: Arithmetic) -> Arithmetic:

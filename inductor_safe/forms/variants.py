@@ -18,11 +18,11 @@ class Variant:
     vector_bytes: int  # the width of ATen's vectors in this op's kernel
     fused: bool  # whether ATen's compiler turned a * b + c into one rounding
     math: Math
-    # Whether that compiler also vectorised the products in a row kernel's tail, and so unfused them.
-    loose_tails: bool
+    # GCC 13 leaves a multiply-add unfused when it accumulates around a loop.
+    loose_chains: bool
 
     def __str__(self) -> str:
-        fma = "separate" if not self.fused else "fused" if self.loose_tails else "always fused"
+        fma = "separate" if not self.fused else "fused" if self.loose_chains else "always fused"
         return f"{self.vector_bytes}-byte vectors, {fma} multiply-add, {self.math} math"
 
 
@@ -36,6 +36,6 @@ def candidates() -> list[Variant]:
     maths: tuple[Math, ...] = ("libm",) if is_scalar else ("inline", "sleef")
     contractions = [(False, True)] if is_scalar else [(True, True), (True, False), (False, True)]
     return [
-        Variant(width, fused, math, loose_tails)
-        for (fused, loose_tails), math, width in itertools.product(contractions, maths, widths)
+        Variant(width, fused, math, loose_chains)
+        for (fused, loose_chains), math, width in itertools.product(contractions, maths, widths)
     ]

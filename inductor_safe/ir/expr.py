@@ -22,16 +22,16 @@ from inductor_safe.ir.sizes import Size
 
 Number: TypeAlias = bool | int | float
 
+_known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
 
 class _Interned(type):
-    _known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
-
     def __call__(cls, *fields: Any) -> Any:
-        with _Interned._lock:
-            found = _Interned._known.get((cls, fields))
+        with _lock:
+            found = _known.get((cls, fields))
             if found is None:
-                found = _Interned._known[cls, fields] = super().__call__(*fields)
+                found = _known[cls, fields] = super().__call__(*fields)
         return found
 
 

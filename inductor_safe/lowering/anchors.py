@@ -16,7 +16,7 @@ from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Domain, Level, Sweep, walk_levels
 from inductor_safe.lowering import calls
 from inductor_safe.lowering.inlining import Inlining
-from inductor_safe.lowering.writes import operands_of
+from inductor_safe.lowering.writes import target_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ def anchor_at(node: Node, inlining: Inlining) -> Anchor | None:
         layout,
         lowered.values[output],
         lowered.domain or Domain(Sweep.FLAT, layout.numel),
-        inlining.tensors.root(operands_of(op)[0]) if is_write else None,
+        inlining.tensors.root(target_of(op)) if is_write else None,
         frozenset(builder.members),
         tuple(builder.leaves),
         tuple(builder.assumptions),

@@ -12,7 +12,7 @@ from inductor_safe.forms import Access
 from inductor_safe.ir.sizes import hint
 from inductor_safe.lowering.selection import Choice, Selection
 from inductor_safe.lowering.tensors import is_aten, schema_of
-from inductor_safe.lowering.writes import operands_of
+from inductor_safe.lowering.writes import target_of
 
 # A value this cheap is computed again rather than kept: a fill, or a load and one op.
 _FREE_COST = 2
@@ -55,7 +55,7 @@ class Inlining:
             if not is_aten(node) or schema_of(node).is_mutable or "batch_norm" in str(node.target):
                 self._unknown_writes.append(at)
         elif choice and choice.form.access == Access.WRITE:
-            self._writes[self.tensors.storage(operands_of(node)[0])].append(at)
+            self._writes[self.tensors.storage(target_of(node))].append(at)
 
     def _decide(self, node: Node, source: Node) -> None:
         choices = self.selection.choices

@@ -54,7 +54,7 @@ def plan_graph(
     graph = Graph()
     graph.output(graph.graph_copy(original, {}))
     writes.bypass_results(graph)
-    writes.make_boxes_functional(graph, Tensors(graph))
+    writes.make_functional(graph, Tensors(graph))
     selection = Selection(graph, Tensors(graph), judge, first_guess or candidates()[0])
     writes.forward_writes(graph, selection)
     return _Planner(graph, Inlining(graph, selection), fuse_lone_ops).plan()

@@ -103,8 +103,9 @@ class Selection:
             require(tensors.keeps_metadata, "the graph changes a tensor's shape in place")
             arguments = calls.arguments(tensors, node, lambda x, at: calls.load(tensors, x, at))
             if BY_OP[node.target].access == Access.WRITE:
-                target, source = (tensors.storages(x) for x in node.args[:2])  # type: ignore[arg-type]
-                require(target != source, "the source and the target share memory")
+                target, *sources = map(tensors.storages, node.all_input_nodes)
+                is_own_source = target in sources or node.args[0] in node.args[1:2]
+                require(not is_own_source, "the source and the target share memory")
                 outputs = (arguments[0][0].layout,)
             else:
                 outputs = calls.output_layouts(tensors, node)

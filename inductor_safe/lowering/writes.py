@@ -1,9 +1,10 @@
-"""Rewrites around `copy_` that change no value, so that in-place code fuses like any other."""
+"""Rewrites around writes that change no value, so that in-place code fuses like any other."""
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -17,41 +18,68 @@ from inductor_safe.lowering.tensors import Tensors, is_aten
 Box = list[tuple[int, int | None]]
 
 
-def operands_of(write: Node) -> tuple[Node, Node]:
-    target, source = write.args[:2]
-    assert isinstance(target, Node) and isinstance(source, Node)
-    return target, source
+_WRITES = (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default)
+# What an allocation may become once every element is known to be written before it is read.
+_AS_FILL = {
+    aten.empty_like.default: aten.zeros_like.default,
+    aten.new_empty.default: aten.new_zeros.default,
+}
 
 
-def writes_in(graph: Graph) -> list[Node]:
-    found = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return [node for node in found if all(isinstance(x, Node) for x in node.args[:2])]
+def target_of(write: Node) -> Node:
+    assert isinstance(write.args[0], Node)
+    return write.args[0]
+
+
+def source_of(write: Node) -> Node | None:
+    """The tensor that a write copies, if it copies one."""
+    source = write.args[1] if write.target is aten.copy_.default else None
+    return source if isinstance(source, Node) else None
+
+
+def _writes_in(graph: Graph) -> list[Node]:
+    found = (node for op in _WRITES for node in graph.find_nodes(op="call_function", target=op))
+    return sorted(
+        node for node in found if node.target is not aten.copy_.default or source_of(node)
+    )
 
 
 def bypass_results(graph: Graph) -> None:
-    """`copy_` returns its target, so its users can name the target."""
-    for write in writes_in(graph):
-        write.replace_all_uses_with(operands_of(write)[0])
+    """A write returns its target, so its users can name the target."""
+    for write in _writes_in(graph):
+        write.replace_all_uses_with(target_of(write))
 
 
-def make_boxes_functional(graph: Graph, tensors: Tensors) -> None:
+def make_functional(graph: Graph, tensors: Tensors) -> None:
     """Turn a write over most of a fused result into a new value, which needs no pass of its own."""
-    for write in writes_in(graph):
-        target, source = operands_of(write)
+    for write in _writes_in(graph) if tensors.keeps_metadata else ():
+        target, source = target_of(write), source_of(write)
         root = tensors.root(target)
-        box = _box_of(tensors, target, source) if _is_private(graph, tensors, root, write) else None
-        if box is None:
+        layout = tensors.layout(root)
+        if not (layout and layout.is_dense and _is_private(tensors, root, write)):
+            continue
+        op: Any
+        if target is root:
+            value = write.args[1] if len(write.args) > 1 else 0
+            op, args = aten.copy.default if source else aten.fill.Scalar, (root, value)
+            if min(user for user, _ in tensors.uses(root)) is write:
+                root.target = _AS_FILL.get(root.target, root.target)
+        elif source and (box := _box_of(tensors, target, source)):
+            op, args = with_box_written, (root, source, box)  # type: ignore[assignment]
+        else:
+            continue
+        if root.target not in BY_OP:
             continue
         with graph.inserting_before(write):
-            written = graph.call_function(with_box_written, (root, source, box))
+            written = graph.call_function(op, args)
         written.meta = {**write.meta, "val": root.meta["val"]}
         graph.erase_node(write)
         root.replace_all_uses_with(written, lambda user, at=written: user > at)  # type: ignore[misc]
 
 
-def _is_private(graph: Graph, tensors: Tensors, root: Node, write: Node) -> bool:
+def _is_private(tensors: Tensors, root: Node, write: Node) -> bool:
     """Whether nothing that exists before `write`, but `root` itself, could see it."""
-    form = BY_OP.get(root.target) if root.op == "call_function" else None
+    form = BY_OP.get(_AS_FILL.get(root.target, root.target))
     if form is None or form.access not in (Access.POINTWISE, Access.PIECEWISE):
         return False
     storages = tensors.storages(root)
@@ -61,10 +89,12 @@ def _is_private(graph: Graph, tensors: Tensors, root: Node, write: Node) -> bool
                 argument = argument.args[0]  # type: ignore[assignment]
             if argument is not root and argument < write:
                 return False
-        elif user is not write and user.target is not with_box_written:
-            if not is_aten(user) or storages & tensors.storages(user):
+        elif user is not write and user.target not in BY_OP:
+            may_keep_alias = not is_aten(user) or storages & tensors.storages(user)
+            if may_keep_alias:
                 return False
-    return not storages & tensors.storages(operands_of(write)[1])
+    source = source_of(write)
+    return source is None or not storages & tensors.storages(source)
 
 
 def _box_of(tensors: Tensors, target: Node, source: Node) -> Box | None:
@@ -128,18 +158,22 @@ def forward_writes(graph: Graph, selection: Selection) -> None:
             for argument in node.all_input_nodes if written else ():
                 node.replace_input_with(argument, forwarded(argument))
         elif choice:
-            target, source = operands_of(node)
+            target, source = target_of(node), source_of(node)
             storage = tensors.storage(target)
-            if storage not in tensors.storages(forwarded(source)):
-                source = forwarded(source)
-                node.update_arg(1, source)
+            if source:
+                earlier = forwarded(source)
+                if storage not in tensors.storages(earlier):
+                    node.update_arg(1, source := earlier)
+                elif last := written.get(tensors.storage(source)):
+                    last.was_read = True
             for other in written.values():
                 if other.source and storage in tensors.storages(other.source):
                     other.source = None
-                other.was_read |= bool(tensors.storages(other.write) & tensors.storages(source))
             last = written.get(storage)
             if last and last.place == place(target) and not last.was_read:
                 del selection.choices[last.write]
                 graph.erase_node(last.write)
-            shapes = {dataclasses.replace(place(x)[1], offset=0) for x in (target, source)}
+            shapes = {
+                dataclasses.replace(place(x)[1], offset=0) for x in (target, source or target)
+            }
             written[storage] = _Written(node, place(target), source if len(shapes) == 1 else None)
