@@ -50,8 +50,11 @@ class Judge:
     ) -> tuple[GraphReport, Observation]:
         """The verdict on one call, and what eager made of it."""
         source = first_source_line(graph)
-        expected = observe(graphs.run_eagerly(graph), call)
-        actual = observe(compiled, call)
+        eager = graphs.run_eagerly(graph)
+        expected, actual = observe(eager, call), observe(compiled, call)
+        if actual.generator != expected.generator:
+            # The first compiled run is long, and another thread may have drawn during it.
+            expected, actual = observe(eager, call), observe(compiled, call)
         differences = compare(actual, expected)
         if not differences:
             error = expected.backward_error

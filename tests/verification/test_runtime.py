@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from inductor_safe import MismatchError, capture, decisions
+from inductor_safe import MismatchError, capture, compiler, decisions
 from inductor_safe.errors import MismatchWarning
 from inductor_safe.testing import assert_same_bits
 from inductor_safe.verification import runtime, standins
@@ -323,3 +323,36 @@ def test_the_check_compiles_no_backward_graph_beyond_the_one_for_the_loss():
     with decisions.listening() as heard:
         checked(loss_and_scores)(torch.randn(9, requires_grad=True))[0].backward()
     assert [decision.role for decision in heard] == ["forward", "backward"]
+
+
+def test_a_draw_by_another_thread_while_compiling_is_no_alarm(plant, verdicts):
+    drawer = threading.Thread(target=torch.rand, args=(1,))
+
+    def draw_once(value):
+        if drawer.ident is None:
+            drawer.start()
+            drawer.join()
+        return value
+
+    plant(faulty(draw_once, named("sin")))
+    checked(wave)(torch.randn(5))
+    assert [verdict.status for verdict in verdicts] == ["agrees"]
+
+
+def test_a_wrong_kernel_of_our_own_is_caught_and_named(monkeypatch, tmp_path):
+    def subtracts_by_adding(graph, role, real=compiler.compile_aten_graph):
+        for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.sub.Tensor):
+            node.target = torch.ops.aten.add.Tensor
+        graph.recompile()
+        return real(graph, role)
+
+    def fn(x, y):
+        gap = x - y
+        return gap * y
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_aten_graph", subtracts_by_adding)
+    x, y = torch.randn(2, 777)
+    with pytest.warns(MismatchWarning, match=r"sub \(forward\)") as warned:
+        assert_same_bits(checked(fn, on_mismatch="fallback")(x, y), fn(x, y))
+    assert [warning.lineno for warning in warned] == [line_of(fn, "gap =")]
