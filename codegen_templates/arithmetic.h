@@ -143,9 +143,12 @@ namespace libm {
   extern "C" double name(double) noexcept;
 SAFE_LIBM(acos) SAFE_LIBM(asin) SAFE_LIBM(atan) SAFE_LIBM(cos) SAFE_LIBM(erf) SAFE_LIBM(erfc)
 SAFE_LIBM(exp) SAFE_LIBM(expm1) SAFE_LIBM(log) SAFE_LIBM(log10) SAFE_LIBM(log1p) SAFE_LIBM(log2)
-SAFE_LIBM(sin) SAFE_LIBM(tan) SAFE_LIBM(tanh)
-extern "C" float powf(float, float) noexcept;
-extern "C" double pow(double, double) noexcept;
+SAFE_LIBM(sin) SAFE_LIBM(tan) SAFE_LIBM(tanh) SAFE_LIBM(exp2) SAFE_LIBM(sinh) SAFE_LIBM(cosh)
+SAFE_LIBM(atanh)
+#define SAFE_LIBM_OF_TWO(name)                        \
+  extern "C" float name##f(float, float) noexcept;    \
+  extern "C" double name(double, double) noexcept;
+SAFE_LIBM_OF_TWO(atan2) SAFE_LIBM_OF_TWO(hypot) SAFE_LIBM_OF_TWO(pow)
 }  // namespace libm
 
 }  // namespace safe

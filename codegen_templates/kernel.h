@@ -2,6 +2,6 @@
 #pragma once
 
 #include "binding.h"
-#include "columns.h"
 #include "moments.h"
 #include "runs.h"
+#include "variance.h"

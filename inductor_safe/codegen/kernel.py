@@ -143,19 +143,19 @@ class _Writer:
             blocks = ", ".join(self._block_of(level, arg) for arg in call.args)
             routine, target = frame.routine(call.routine), frame.slot(level, call)
             return [f"{call.caller}({routine}, {end} - {begin}, {target}, {blocks});"]
+        self.in_scratch[level].update(map(call.with_part, range(call.parts)))
         if self.domain.sweep != Sweep.ROWS:
             self.reductions.append(call)
             return []
-        args, reducer, parts = call.args, call.reducer, call.parts
-        outputs = [
-            Reduce(call.dtype, args, reducer, k, parts, call.may_decline) for k in range(parts)
-        ]
-        self.in_scratch[level].update(outputs)
-        targets = ", ".join(frame.slot(level, output) for output in outputs)
-        rows = f"{self._block_of(Level.ELEMENT, args[0])}, {end} - {begin}, length"
-        if parts > 1:
-            return [f"{reducer}::of_rows({targets}, {rows});"]
-        return [f"declined |= !reduce_rows<{reducer}>({targets}, {rows});"]
+        source = self._block_of(Level.ELEMENT, call.args[0])
+        arguments = f"{self._results_of(call)}, {source}, {end} - {begin}, length"
+        if call.parts > 1:
+            return [f"{call.reducer}::of_rows({arguments});"]
+        return [f"declined |= !reduce_rows<{call.reducer}>({arguments});"]
+
+    def _results_of(self, call: Reduce) -> str:
+        parts = map(call.with_part, range(call.parts))
+        return ", ".join(self.frame.slot(Level.RESULT, part) for part in parts)
 
     def _setup(self, room: dict[Level, int | str]) -> list[str]:
         """Declares what the stages named, so it is asked for after them."""
@@ -195,13 +195,15 @@ class _Writer:
 
     def _rows(self) -> list[str]:
         stages, length = self._stage_lines(self.stages), self.domain.length
+        calls = [call for stage in self.stages for call in stage.calls]
+        fewest = max((call.abreast for call in calls if isinstance(call, Reduce)), default=1)
         room: dict[Level, int | str]
         if isinstance(length, int):
-            rows = max(1, 2 * _BLOCK // length)
-            rows -= rows % 8 if rows > 8 else 0
+            rows = max(fewest, 2 * _BLOCK // length)
+            rows -= rows % max(8, fewest) if rows > 8 else 0
             block_rows, room = str(rows), {Level.ELEMENT: rows * length, Level.RESULT: rows}
         else:
-            block_rows = f"greater_of<int64_t>(1, {2 * _BLOCK} / length)"
+            block_rows = f"greater_of<int64_t>({fewest}, {2 * _BLOCK} / length)"
             room = {Level.ELEMENT: "block_rows * length", Level.RESULT: _BLOCK}
         return filled(
             "rows",
@@ -221,7 +223,7 @@ class _Writer:
             for level in (Level.ELEMENT, Level.RESULT)
         )
         ends = [
-            (k, r, self._block_of(Level.ELEMENT, r.args[0]), self.frame.slot(Level.RESULT, r))
+            (k, r, self._block_of(Level.ELEMENT, r.args[0]), self._results_of(r))
             for k, r in enumerate(self.reductions)
         ]
         return elements, results, ends

@@ -6,10 +6,12 @@ from inductor_safe.forms import (  # noqa: F401  (importing a module enters its 
     comparisons,
     fills,
     gathers,
+    losses,
     movement,
     norms,
     reductions,
     transcendentals,
+    variances,
 )
 from inductor_safe.forms.table import BY_NAME, BY_OP, Access, Form
 

@@ -64,6 +64,12 @@ def leaky_relu_backward(
     return where(call.wide(x) > 0, call.wide(grad), call.wide(grad) * call.wide_scalar(slope))
 
 
+@form(aten._prelu_kernel.default, dtypes=FLOATS, probes=BINARY)
+def prelu(call: Call, a: Operand, slope: Operand) -> Expr:
+    x = call.read(a)
+    return where(x > 0, x, call.read(slope) * x)
+
+
 @form(aten.hardtanh.default, dtypes=FLOATS, probes=[probe(X, 0, 6), probe(X, -0.1, 0.3)])
 def hardtanh(call: Call, x: Operand, low: Scalar = -1, high: Scalar = 1) -> Expr:
     return clamp(call, x, low, high)
@@ -226,12 +232,15 @@ def mish(call: Call, a: Operand) -> Expr:
     )
 
 
-@form(aten.log_sigmoid_forward.default, dtypes=FLOATS, probes=UNARY)
-def log_sigmoid(call: Call, a: Operand) -> tuple[Expr, Expr]:
+def log_of_sigmoid(call: Call, x: Expr) -> tuple[Expr, Expr]:
     """This kernel vectorises its tail too. The second output is for the backward."""
-    x = call.wide(a)
     decay = vector_math(call, "exp", -abs(x))
     return smaller_or_second(x, x.like(0)) - vector_math(call, "log1p", decay), decay
+
+
+@form(aten.log_sigmoid_forward.default, dtypes=FLOATS, probes=UNARY)
+def log_sigmoid(call: Call, x: Operand) -> tuple[Expr, Expr]:
+    return log_of_sigmoid(call, call.wide(x))
 
 
 @form(aten.log_sigmoid_backward.default, dtypes=FULL_FLOATS, probes=[probe(X, X, X)])

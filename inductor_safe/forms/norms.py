@@ -11,11 +11,13 @@ import torch
 from inductor_safe.forms.call import Call, Operand, Scalar, require
 from inductor_safe.forms.primitives import ieee_sqrt, vector_math, where
 from inductor_safe.forms.probes import Sample, hard, ordinary, probe
-from inductor_safe.forms.reductions import Dims, reduction
-from inductor_safe.forms.sweeps import Swept, cpp_bool
-from inductor_safe.forms.table import aten
+from inductor_safe.forms.reductions import reduction
+from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
+from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
 from inductor_safe.ir.expr import Expr, Reduce
+from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.sizes import exact_quotient, hint
 
 _ROWS = [hard(301, 7), ordinary(301, 3), ordinary(301, 63), ordinary(67, 1003)]
 
@@ -40,6 +42,12 @@ def _as_compiled(call: Call, x: Operand) -> str:
     variant = call.variant
     contraction = f"{cpp_bool(variant.fused)}, {cpp_bool(variant.loose_chains)}"
     return f"{CPP_TYPES[x.dtype]}, {variant.vector_bytes}, {contraction}"
+
+
+def _moments(call: Call, x: Operand, values: Expr) -> tuple[Expr, Expr]:
+    reducer = f"RowMoments<{_as_compiled(call, x)}>"
+    mean = Reduce(values.dtype, (values,), reducer, 0, 2, False, 1)
+    return mean, mean.with_part(1)
 
 
 def _exponentials(call: Call, x: Operand, dim: int) -> tuple[Swept, Expr, Expr, Expr]:
@@ -95,8 +103,8 @@ def layer_norm(
     eps: Scalar,
 ) -> tuple[Expr, Expr, Expr]:
     swept = _last_rows(call, x, range(-len(shape), 0))
-    values, moments = swept.read().wide, f"RowMoments<{_as_compiled(call, x)}>"
-    mean, variance = (Reduce(values.dtype, (values,), moments, part, 2, False) for part in (0, 1))
+    values = swept.read().wide
+    mean, variance = _moments(call, x, values)
     scale = 1 / ieee_sqrt(variance + call.read(eps, values.dtype))
     if call.dtype in FULL_FLOATS:
         normal = (values - swept.spread(mean)) * swept.spread(scale)
@@ -109,8 +117,83 @@ def layer_norm(
     return call.multiply_add(normal, gain, shift), mean, scale
 
 
+_IMAGES = ordinary(3, 10, 7, 9)
+
+
+@reduction(
+    aten.native_group_norm.default,
+    dtypes=FULL_FLOATS,
+    probes=[
+        probe(_IMAGES, None, None, 3, 10, 63, 5, 1e-5),
+        probe(ordinary(9, 10, 1003), ordinary(10), ordinary(10), 9, 10, 1003, 5, 1e-5),
+    ],
+)
+def group_norm(
+    call: Call,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    batch: Any,
+    channels: Any,
+    pixels: Any,
+    groups: Any,
+    eps: Scalar,
+) -> tuple[Expr, Expr, Expr]:
+    layout, rows = x.layout, call.outputs[1].numel
+    length = exact_quotient(layout.numel, rows)
+    require(layout.is_contiguous and length not in (None, 1), "the groups are not rows")
+    call.domain = Domain(Sweep.ROWS, rows, length)
+    values = call.read(x)
+    mean, variance = _moments(call, x, values)
+    # Only here does eps stay a double.
+    floor = where(variance < 0, 0, variance).to(torch.float64) + call.read(eps, torch.float64)
+    scale = (1 / ieee_sqrt(floor)).to(call.dtype)
+    if weight is None and bias is None:
+        return (values - Swept.spread(mean)) * Swept.spread(scale), mean, scale
+    gain = Swept.spread(scale) * _per_channel(call, weight, 1)
+    shift = call.multiply_add(-gain, Swept.spread(mean), _per_channel(call, bias, 0))
+    return call.multiply_add(gain, values, shift), mean, scale
+
+
+def _per_channel(call: Call, given: Operand | None, default: int) -> Expr:
+    require(given is None or given.layout.rank == 1, "a parameter is not a vector")
+    return call.read(default if given is None else given, index=call.index[1:2])
+
+
+@form(
+    aten.native_batch_norm.default,
+    dtypes=FULL_FLOATS,
+    probes=[
+        probe(_IMAGES, None, None, ordinary(10), Sample((10,), values="small"), False, 0.1, 1e-5),
+        probe(ordinary(2, 301, 37), *[ordinary(301)] * 4, False, 0.1, 1e-5),
+    ],
+    pays_alone=False,
+)
+def batch_norm(
+    call: Call,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    mean: Operand | None,
+    variance: Operand | None,
+    training: bool,
+    momentum: Scalar,
+    eps: Scalar,
+) -> Expr:
+    """With running statistics, each channel is one multiply-add."""
+    require(not training and mean and variance, "it computes the batch's statistics")
+    tensors = filter(None, (x, weight, bias, mean, variance))
+    require(all(t.layout.is_contiguous for t in tensors), "ATen takes another path for strides")
+    require(hint(x.layout.strides[1], call.hints) >= 32, "a channel has few pixels")
+    spread = ieee_sqrt(_per_channel(call, variance, 0) + call.read(eps))
+    gain = 1 / spread * _per_channel(call, weight, 1)
+    shift = call.multiply_add(-_per_channel(call, mean, 0), gain, _per_channel(call, bias, 0))
+    return call.multiply_add(call.read(x), gain, shift)
+
+
 @reduction(
     aten.linalg_vector_norm.default,
+    aten.norm.ScalarOpt_dim,
     dtypes=(*FULL_FLOATS, torch.bfloat16),
     probes=[probe(x, 2, [-1]) for x in _ROWS],
 )
@@ -124,6 +207,11 @@ def euclidean_norm(
     dtype: Any = None,
 ) -> Expr:
     require(order == 2 and x.dtype == call.dtype, "it is another norm, or the operand is cast")
+    if terms := short_row(call, x, dims, 4):
+        total = terms[0].wide * terms[0].wide
+        for term in terms[1:]:
+            total = call.multiply_add(term.wide, term.wide, total)
+        return ieee_sqrt(total)
     swept = Swept(call, x, dims, whole_rows=True)
     swept.require_rows()
     return ieee_sqrt(swept.reduce(f"SquareSum<{_as_compiled(call, x)}>", swept.read()))

@@ -13,7 +13,14 @@ from inductor_safe.ir.index import AllNegative, Index
 from inductor_safe.ir.sizes import Size
 
 # The error bound in the names of the SLEEF routines that ATen calls, where it is not 1.0 ULP.
-_SLEEF_BOUNDS = {("erfc", "f"): 15, ("erfc", "d"): 15, ("sin", "f"): 35, ("cos", "f"): 35}
+_SLEEF_BOUNDS = {
+    "erfcf": "15",
+    "erfcd": "15",
+    "sinf": "35",
+    "cosf": "35",
+    "hypotf": "05",
+    "hypotd": "05",
+}
 
 
 def where(mask: Expr, chosen: Expr | Number, otherwise: Expr | Number) -> Expr:
@@ -87,7 +94,7 @@ def vector_math(call: Call, name: str, x: Expr, *others: Expr) -> Expr:
         return x.apply("inline_exp({})")
     letter = "f" if x.dtype == torch.float32 else "d"
     lanes = call.variant.vector_bytes // x.dtype.itemsize
-    routine = f"Sleef_{name}{letter}{lanes}_u{_SLEEF_BOUNDS.get((name, letter), 10)}"
+    routine = f"Sleef_{name}{letter}{lanes}_u{_SLEEF_BOUNDS.get(name + letter, 10)}"
     require(environment.has_routine(routine), f"this torch has no {routine}")
     require(call.variant.vector_bytes <= environment.register_bytes(), "the vectors are too wide")
     return Tile(x.dtype, (x, *others), f"sleef_tile<{lanes}>", routine)

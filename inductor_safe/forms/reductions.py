@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 import torch
@@ -12,19 +12,19 @@ import torch
 from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.primitives import where
 from inductor_safe.forms.probes import Sample, hard, ordinary, probe
-from inductor_safe.forms.sweeps import Swept, cpp_bool
+from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.forms.transcendentals import elementary
 from inductor_safe.ir.dtypes import ALL, CPP_TYPES, FLOATS, FULL_FLOATS, NUMBERS, held
 from inductor_safe.ir.expr import Expr
-
-Dims = int | Sequence[int] | None
 
 reduction = functools.partial(form, access=Access.REDUCTION)
 
 # Rows shorter than a vector, with a tail, and with a cascade; columns; a total over threads.
 SUM_PROBES = [
     probe(ordinary(67, 7), [1]),
+    probe(ordinary(67, 3), [1]),
+    probe(ordinary(67, 15), [1]),
     probe(ordinary(9, 2 * 16 * 128 + 93), [1]),
     probe(ordinary(16 * 4 * 5 + 3, 253), [0]),
     probe(ordinary(3 * 32768 + 77), [0]),
@@ -37,6 +37,18 @@ _EXTREME_PROBES = [
 _POSITION_PROBES = [probe(hard(301, 37), 1), probe(Sample((67, 21), values="small"), 1)]
 
 
+def _total(call: Call, x: Operand, dims: Dims, dtype: torch.dtype) -> tuple[Expr, Expr]:
+    """The sum of the operand as `dtype`, and how many elements went into it."""
+    terms = short_row(call, x, dims, min(8, call.variant.vector_bytes // dtype.itemsize))
+    if terms is None:
+        swept = Swept(call, x, dims)
+        return swept.sum(swept.read(dtype)), swept.count(held(dtype))
+    # Of four partial sums, the first also takes what is left over.
+    first, *others = (term.to(dtype).wide for term in terms)
+    in_order = others[3:] + others[:3] if len(terms) >= 4 else others
+    return functools.reduce(operator.add, in_order, 0 + first), first.like(len(terms))
+
+
 @reduction(
     aten.sum.dim_IntList,
     aten.sum.default,
@@ -46,8 +58,7 @@ _POSITION_PROBES = [probe(hard(301, 37), 1), probe(Sample((67, 21), values="smal
 def sum_(
     call: Call, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Expr:
-    swept = Swept(call, x, dims)
-    return swept.sum(swept.read())
+    return _total(call, x, dims, call.dtype)[0]
 
 
 @reduction(aten.mean.dim, aten.mean.default, dtypes=FLOATS, probes=SUM_PROBES)
@@ -55,9 +66,10 @@ def mean(
     call: Call, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Expr:
     """A 16-bit operand is first copied to float32, and so is summed in float32's order."""
-    swept, wide = Swept(call, x, dims), held(call.dtype)
+    wide = held(call.dtype)
     require(call.dtype in (x.dtype, wide), "the operand is cast to a 16-bit dtype")
-    return swept.sum(swept.read(wide)) / swept.count(wide)
+    total, count = _total(call, x, dims, wide)
+    return total / count
 
 
 def _extreme(name: str, largest: bool, *ops: Any) -> None:
@@ -73,13 +85,17 @@ _extreme("amin", False, aten.amin.default, aten.min.default)
 
 def _truth(op: Any, largest: bool) -> None:
     probes = [
-        probe(Sample(shape, values="small"), [d]) for shape, d in (((301, 3), 1), ((3, 301), 0))
+        probe(Sample(shape, values="small"), [d])
+        for shape, d in (((301, 3), 1), ((301, 9), 1), ((3, 301), 0))
     ]
     ops = (op.dims, op.dim, op.default)
 
     @reduction(*ops, dtypes=ALL, probes=probes, works_in="first", name=op.__name__)
     def truth(call: Call, x: Operand, dims: Dims = None, keepdim: bool = False) -> Expr:
         require(dims is None or isinstance(dims, int) or dims, "no dimension is named")
+        if terms := short_row(call, x, dims, 8):
+            combine = operator.or_ if largest else operator.and_
+            return functools.reduce(combine, (term.to(torch.bool) for term in terms))
         swept = Swept(call, x, dims)
         return swept.extreme(swept.read(torch.bool), largest=largest)
 

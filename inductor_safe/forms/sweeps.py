@@ -10,12 +10,39 @@ from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.tails import ATEN_GRAIN
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Expr, Parameter, Reduce, Spread, constant
-from inductor_safe.ir.index import POSITION
+from inductor_safe.ir.index import POSITION, position_among
 from inductor_safe.ir.nest import Domain, Sweep
 from inductor_safe.ir.sizes import hint, product, surely_less
 
+Dims = int | Sequence[int] | None
+
 # With fewer columns than this a row does not fill a vector, and ATen's scalar loop is as fast.
 _FEWEST_COLUMNS = 8
+
+
+def _partition(x: Operand, dims: Dims, order: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The reduced dimensions in the given order, and the kept ones in the order of the result."""
+    rank = x.layout.rank
+    named = {d % max(rank, 1) for d in ([dims] if isinstance(dims, int) else dims or range(rank))}
+    reduced = [d for d in order if d in named]
+    require(reduced, "nothing is reduced")
+    return reduced, sorted(d for d in order if d not in named)
+
+
+def short_row(call: Call, x: Operand, dims: Dims, limit: int) -> list[Expr] | None:
+    """This result's elements, if they are contiguous and fewer than `limit`.
+
+    Written out one by one they make a pointwise op, whose vectors go across the rows.
+    """
+    layout = x.layout
+    reduced, kept = _partition(x, dims, layout.order)
+    length = product(layout.sizes[d] for d in reduced)
+    if not (isinstance(length, int) and length < limit and kept):
+        return None
+    if not (layout.is_dense and layout.is_dense_over(reduced)):
+        return None
+    start = position_among(call.output.numel) * length
+    return [x.at(layout.split(start + k, kept + reduced)) for k in range(length)]
 
 
 class Swept:
@@ -29,18 +56,14 @@ class Swept:
         self,
         call: Call,
         x: Operand,
-        dims: int | Sequence[int] | None,
+        dims: Dims,
         *,
         in_order: bool = False,
         whole_rows: bool = False,
     ) -> None:
         self.call, self.x, layout = call, x, x.layout
-        named = [dims] if isinstance(dims, int) else dims or range(layout.rank)
-        named = {d % max(layout.rank, 1) for d in named}
         order = sorted(layout.order) if in_order else list(layout.order)
-        self.reduced = [d for d in order if d in named]
-        self.kept = sorted(d for d in order if d not in named)
-        require(self.reduced, "nothing is reduced")
+        self.reduced, self.kept = _partition(x, dims, order)
         self.length = product(layout.sizes[d] for d in self.reduced)
         results = product(layout.sizes[d] for d in self.kept)
 
@@ -83,7 +106,7 @@ class Swept:
 
     def reduce(self, reducer: str, values: Expr, dtype: torch.dtype | None = None) -> Expr:
         values = values.to(held(values.dtype))
-        return Reduce(dtype or values.dtype, (values,), reducer, 0, 1, False)
+        return Reduce(dtype or values.dtype, (values,), reducer, 0, 1, False, 1)
 
     def sum(self, values: Expr) -> Expr:
         """In the order of ATen's `sum` on a tensor of `values` laid out like the operand."""
@@ -100,7 +123,7 @@ class Swept:
         lanes = values.to(held(values.dtype))
         may_tie = sign_matters and values.dtype.is_floating_point
         reducer = f"Extreme<{CPP_TYPES[lanes.dtype]}, {cpp_bool(largest)}, {cpp_bool(may_tie)}>"
-        return Reduce(lanes.dtype, (lanes,), reducer, 0, 1, may_tie)
+        return Reduce(lanes.dtype, (lanes,), reducer, 0, 1, may_tie, 1)
 
     @staticmethod
     def spread(per_result: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from inductor_safe.forms.arithmetic import rsqrt
 from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require
 from inductor_safe.forms.primitives import ieee_sqrt, libm, mkl_math, vector_math
-from inductor_safe.forms.probes import BINARY, UNARY, X, probe
+from inductor_safe.forms.probes import BINARY, UNARY, Probe, X, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import by_position
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
@@ -42,6 +43,20 @@ for _op in (
     *(aten.erf, aten.erfc, aten.erfinv),
 ):
     _elementary(_op)
+
+
+def _vector_or_libm(op: Any, probes: Sequence[Probe]) -> None:
+    @form(op.default, dtypes=FULL_FLOATS, probes=probes, pays_alone=False, name=op.__name__)
+    def function(call: Call, *operands: Operand) -> Expr:
+        values = [call.read(x) for x in operands]
+        body, tail = vector_math(call, op.__name__, *values), libm(op.__name__, *values)
+        return by_position(call, operands, body=body, tail=tail)
+
+
+for _op in (aten.exp2, aten.sinh, aten.cosh, aten.atanh):
+    _vector_or_libm(_op, UNARY)
+for _op in (aten.atan2, aten.hypot):
+    _vector_or_libm(_op, BINARY)
 
 
 @form(

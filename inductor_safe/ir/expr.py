@@ -234,6 +234,11 @@ class Reduce(Expr):
     part: int
     parts: int
     may_decline: bool
+    abreast: int  # how many rows the reducer wants at a time
+
+    def with_part(self, part: int) -> Reduce:
+        rest = (self.parts, self.may_decline, self.abreast)
+        return Reduce(self.dtype, self.args, self.reducer, part, *rest)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

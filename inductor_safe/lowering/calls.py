@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,9 @@ def output_layouts(tensors: Tensors, node: Node) -> tuple[Layout, ...]:
     value = node.meta.get("val")
     if isinstance(value, (list, tuple)):
         layouts = [tensors.layout_of(item) for item in value]
+        used = {user.args[1] for user in node.users if user.target is operator.getitem}
+        while len(layouts) > 1 and not layouts[-1] and len(layouts) - 1 not in used:
+            layouts.pop()  # an empty placeholder that nothing takes
     else:
         layouts = [tensors.layout(node)]
     require(all(layouts), "the result is empty, of a data-dependent size or of another kind")

@@ -14,7 +14,7 @@ from inductor_safe.forms.variants import Variant, candidates
 from inductor_safe.ir.expr import Expr, Load, Spread
 from inductor_safe.ir.index import position_among
 from inductor_safe.ir.nest import Kernel, Level, Store, Sweep, level_below, walk_levels
-from inductor_safe.lowering import writes
+from inductor_safe.lowering import foreach, writes
 from inductor_safe.lowering.anchors import Anchor, anchor_at
 from inductor_safe.lowering.grouping import Group, Segment
 from inductor_safe.lowering.inlining import Inlining
@@ -53,6 +53,10 @@ def plan_graph(
 ) -> Plan:
     graph = Graph()
     graph.output(graph.graph_copy(original, {}))
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        if not node.users:
+            graph.erase_node(node)
+    foreach.expand(graph, Tensors(graph))
     writes.bypass_results(graph)
     writes.make_functional(graph, Tensors(graph))
     selection = Selection(graph, Tensors(graph), judge, first_guess or candidates()[0])

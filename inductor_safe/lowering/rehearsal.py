@@ -43,8 +43,8 @@ def rehearse(
         results = list(tensors_in(op(*args, **kwargs)))
     except Exception as error:  # the same call will raise it, or not, when the program runs
         raise Refusal(f"ATen raises {type(error).__name__}") from error
-    require(len(results) == len(outputs), "the trace has the wrong number of outputs")
-    return tuple(_agreed(*pair, hints) for pair in zip(outputs, results, strict=True))
+    require(len(results) >= len(outputs), "the trace has too many outputs")
+    return tuple(_agreed(*pair, hints) for pair in zip(outputs, results, strict=False))
 
 
 def _tensor_like(layout: Layout, hints: Hints, access: Access) -> torch.Tensor:

@@ -94,7 +94,7 @@ class Selection:
                 del self.choices[node]
                 self._choose(node, variant)
         for node, choice in self.choices.items():
-            if len(choice.outputs) == 1 and choice.form.access != Access.WRITE:
+            if torch.is_tensor(node.meta["val"]) and choice.form.access != Access.WRITE:
                 self.tensors.correct_layout(node, choice.outputs[0])
 
     def _choose(self, node: Node, variant: Variant) -> None:
@@ -110,7 +110,9 @@ class Selection:
             else:
                 outputs = calls.output_layouts(tensors, node)
             unpacked = all(user.target is operator.getitem for user in node.users)
-            require(len(outputs) == 1 or unpacked, "its outputs are used as a whole")
+            require(
+                torch.is_tensor(node.meta["val"]) or unpacked, "its outputs are used as a whole"
+            )
         except Refusal as refusal:
             self.reasons[node] = Reason(Cause.OUTSIDE_FORM, str(refusal))
             return

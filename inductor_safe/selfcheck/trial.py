@@ -101,7 +101,7 @@ class Trial:
         if isinstance(node.meta["val"], torch.Tensor):
             return [node]
         parts = []
-        for k, value in enumerate(node.meta["val"]):
+        for k, value in enumerate(_results(node.meta["val"])):
             parts.append(self.graph.call_function(operator.getitem, (node, k)))
             parts[-1].meta["val"] = value
         return parts
@@ -129,10 +129,14 @@ class Trial:
                 # The form takes no notice of position, so it must match the scalar loop too.
                 expected.append(self._eagerly(node, _strided))
             for wanted in expected:
-                for ours, theirs in zip(actual, tensors_in(wanted), strict=True):
+                for ours, theirs in zip(actual, _results(wanted), strict=True):
                     if found := _first_difference(ours, theirs):
                         return f"{found} in probe {self.form.probes.index(probe)}"
         return None
+
+
+def _results(value: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.numel()]
 
 
 def _first_difference(ours: torch.Tensor, theirs: torch.Tensor) -> str | None:
