@@ -47,6 +47,9 @@ _TRACED_DERIVATIVE_DIFFERS = frozenset(
     | {aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default}
 )
 
+_SCALAR_POWERS = frozenset({aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.pow_.Scalar})
+
+# Neither they nor their derivatives ask for the value of a scalar.
 _BLIND_TO_FLOATS = frozenset(
     {"add", "sub", "mul", "div", "radd", "rsub", "rmul", "rdiv", "truediv", "rtruediv"}
     | {"lerp", "addcmul", "addcdiv"}
@@ -104,7 +107,10 @@ class Interceptor(TorchFunctionMode):
     def _differs_when_traced(self, node: Node) -> bool:
         if node.target in _DECOMPOSITIONS:
             return True
-        if node.target not in _TRACED_DERIVATIVE_DIFFERS or not torch.is_grad_enabled():
+        # Some torch versions turn a symbolic exponent into a tensor to differentiate the power.
+        has_varying_power = node.target in _SCALAR_POWERS and len(node.all_input_nodes) > 1
+        is_suspect = has_varying_power or node.target in _TRACED_DERIVATIVE_DIFFERS
+        if not (is_suspect and torch.is_grad_enabled()):
             return False
         is_fill = node.target in (aten.masked_fill.Tensor, aten.masked_fill_.Tensor)
         operands = node.all_input_nodes[-1:] if is_fill else node.all_input_nodes

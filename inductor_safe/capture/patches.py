@@ -44,6 +44,12 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, staticmethod(patched) if is_static else patched)
 
 
+def _break_graph(what: str, why: str) -> None:
+    torch._dynamo.exc.unimplemented(
+        gb_type=f"inductor_safe leaves {what} to eager", context="", explanation=why, hints=[]
+    )
+
+
 def _configure_dynamo() -> None:
     """The backend is called after tracing, too late to set Dynamo's options."""
     from torch._dynamo import config
@@ -91,7 +97,6 @@ def _keep_functions_whole() -> None:
 def _leave_optimizers_to_eager() -> None:
     """Under Dynamo, `torch.optim` keeps its step count and bias corrections in float32."""
     from torch._dynamo.convert_frame import CatchErrorsWrapper
-    from torch._dynamo.exc import unimplemented
     from torch._dynamo.symbolic_convert import InliningInstructionTranslator
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
@@ -109,12 +114,7 @@ def _leave_optimizers_to_eager() -> None:
 
     def check_inlineable(original: Any, function: Any) -> Any:
         if _our_translator.get() and function.get_code() is step_code:
-            unimplemented(
-                gb_type="inductor_safe leaves optimizer steps to eager",
-                context="Optimizer.step",
-                explanation="A traced step rounds differently.",
-                hints=[],
-            )
+            _break_graph("an optimizer's step", "A traced step rounds differently.")
         return original(function)
 
     _wrap(CatchErrorsWrapper, "__call__", convert)
@@ -125,11 +125,19 @@ def _let_eager_judge_errors() -> None:
     """When a fake kernel refuses a call, break the graph, so that eager raises or accepts."""
     from torch._dynamo import utils
 
-    def refuse(original: Any, break_graph: Callable[[], Any]) -> Any:
+    def run_node(original: Any, *args: Any, **kwargs: Any) -> Any:
         translator = _our_translator.get()
-        return break_graph() if translator and not translator.one_graph else original(break_graph)
+        if not translator or translator.one_graph:
+            return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            cause = error.__cause__ or error
+            if type(cause).__module__ != "builtins":  # a signal that Dynamo has a use for
+                raise
+            _break_graph("a call that a fake kernel refuses", str(cause))
 
-    _wrap(utils, "_wrap_graph_break_with_torch_runtime_err", refuse)
+    _wrap(utils, "run_node", run_node)
 
 
 def _prefer_cpp_composites() -> None:
