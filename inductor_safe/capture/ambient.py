@@ -41,11 +41,13 @@ class Autocast:
             yield
 
 
-def attention_switches() -> tuple[bool, bool, bool]:
+def kernel_switches() -> tuple[bool, bool, bool, bool]:
+    """They choose between ATen's kernels, and Dynamo does not guard on them."""
     return (
         attention.flash_sdp_enabled(),
         attention.math_sdp_enabled(),
         attention.fp16_bf16_reduction_math_sdp_allowed(),
+        torch._C._get_mkldnn_enabled(),
     )
 
 
@@ -54,29 +56,27 @@ class ProcessState:
     """Settings that all threads share."""
 
     default_dtype: torch.dtype
-    attention: tuple[bool, bool, bool]
+    switches: tuple[bool, bool, bool, bool]
     deterministic: bool
-    onednn: bool
 
     @classmethod
     def current(cls) -> ProcessState:
         return cls(
             torch.get_default_dtype(),
-            attention_switches(),
+            kernel_switches(),
             torch.are_deterministic_algorithms_enabled(),
-            torch._C._get_mkldnn_enabled(),
         )
 
     def _set(self) -> None:
         if self == ProcessState.current():
             return
         torch.set_default_dtype(self.default_dtype)
-        attention.enable_flash_sdp(self.attention[0])
-        attention.enable_math_sdp(self.attention[1])
-        attention.allow_fp16_bf16_reduction_math_sdp(self.attention[2])
+        attention.enable_flash_sdp(self.switches[0])
+        attention.enable_math_sdp(self.switches[1])
+        attention.allow_fp16_bf16_reduction_math_sdp(self.switches[2])
+        torch._C._set_mkldnn_enabled(self.switches[3])
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         torch._C._set_deterministic_algorithms(self.deterministic, warn_only=warn_only)
-        torch._C._set_mkldnn_enabled(self.onednn)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -63,7 +63,9 @@ class Builder:
         return run_eagerly(self.graph)
 
     def _shelf(self, request: Request, *more: Any) -> cache.Shelf:
-        return cache.Shelf(self._key and f"{self._key} {request.ambient} {request.weights} {more}")
+        # The thread count chooses a convolution's kernel, and so the strides of its result.
+        state = f"{request.ambient} {request.weights} {torch.get_num_threads()}"
+        return cache.Shelf(self._key and f"{self._key} {state} {more}")
 
     def _with_options(self) -> Any:
         from torch._inductor import config

@@ -13,6 +13,8 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from inductor_safe.capture.ambient import ProcessState
+
 log = logging.getLogger("inductor_safe")
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
@@ -101,7 +103,7 @@ def as_the_kernel_gives(
     described = map_aggregate(args, describe)
     if not known:
         return result
-    key = f"{name} {torch.get_default_dtype()} {described}"
+    key = f"{name} {ProcessState.current()} {torch.get_num_threads()} {described}"
     if key not in _observed:
         if len(_observed) > _MOST_OBSERVED:
             _observed.clear()

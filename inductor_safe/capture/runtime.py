@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inductor_safe.capture.ambient import Ambient, attention_switches
+from inductor_safe.capture.ambient import Ambient, kernel_switches
 from inductor_safe.capture.autocast_cache import is_cached_by_autocast
 from inductor_safe.capture.building import Builder, TraceFailed
 from inductor_safe.capture.plans import Request
@@ -42,7 +42,7 @@ class CapturedGraph:
         ):
             return self._builder.eager(*args)
         values = self._read(args)
-        conditions = attention_switches(), self._weights(args)
+        conditions = kernel_switches(), self._weights(args)
         for traced_under, holds, variant in self._variants:
             if traced_under == conditions and holds(values):
                 return variant(args, values)

@@ -82,7 +82,8 @@ class Signature:
         self.settled_floats: set[int] = set()
         for position, example in enumerate(examples):
             number = getattr(example, "item_memo", None)
-            if isinstance(number, SymFloat) and number.node.hint is not None:
+            is_only_read = {user.target for user in nodes[position].users} == {"item"}
+            if is_only_read and isinstance(number, SymFloat) and number.node.hint is not None:
                 self.floats[position] = len(self.variables)
                 if number.node.expr.is_number:
                     self.settled_floats.add(len(self.variables))

@@ -69,7 +69,26 @@ def unused_index_out_of_range(wrap):
         return "refused"
 
 
+def weight_shared_across_a_break_in_the_functions_own_autocast(wrap):
+    def program(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = x @ weight
+            torch._dynamo.graph_break()
+            return hidden @ weight
+
+    weight = leaf(32, 32)
+    wrap(program)(torch.randn(8, 32), weight).float().square().sum().backward()
+    return weight.grad
+
+
+def float64_scalar_read_twice_under_fullgraph(wrap):
+    program = wrap(lambda x, step: x * step.item() + step.add_(1).item(), fullgraph=True)
+    return program(torch.ones(3), torch.tensor(0.5, dtype=torch.float64))
+
+
 LIMITS = [
+    float64_scalar_read_twice_under_fullgraph,
+    weight_shared_across_a_break_in_the_functions_own_autocast,
     unused_index_out_of_range,
     second_derivative,
     gradient_between_two_outputs,

@@ -201,3 +201,11 @@ def test_matmul_folds_its_batch_where_eager_does(mode, dynamic):
             lambda: (lambda x: F.linear(x.transpose(0, 1), weight), (torch.randn(7, 3, 301),)),
             dynamic=dynamic,
         )
+
+
+def test_a_float64_scalar_that_is_read_after_a_write():
+    def build():
+        calls = [(torch.randn(9), torch.tensor(rate, dtype=torch.float64)) for rate in RATES]
+        return lambda x, step: (step.add_(1), x * step.item()), calls
+
+    assert_compiled_exactly(build, fullgraph=True)
