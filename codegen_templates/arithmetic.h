@@ -76,6 +76,11 @@ SAFE_INLINE V magnitude(V x) {
   else return (V)((Bits<V>)x & ~(Bits<V>)(-V{}));
 }
 
+template <class V>
+SAFE_INLINE V flip_by_sign(V x, V sign) {
+  return (V)((Bits<V>)x ^ ((Bits<V>)sign & (Bits<V>)(-V{})));
+}
+
 // `a` if it is larger, else `b`: a tie or a NaN on either side gives `b`.
 template <class V>
 SAFE_INLINE V larger_or_second(V a, V b) {

@@ -109,6 +109,22 @@ SAFE_INLINE Vec<Held<T>, L> gather(const T* from, Offset offset, Count count) {
   return gather<L>(from, offset, [](int) SAFE_LAMBDA { return true; }, count);
 }
 
+// Every second element, or the elements backwards: whole vectors and a shuffle.
+template <int Step, int L, class T, class Count>
+SAFE_INLINE Vec<Held<T>, L> load_every(const T* from, Count count) {
+  using V = Vec<Held<T>, L>;
+  if constexpr (!is_full<Count>) {
+    return gather<L>(from, [](int i) SAFE_LAMBDA { return i * Step; }, count);
+  } else if constexpr (Step == -1) {
+    const V forwards = load<L>(from - (L - 1), count);
+    return from_lanes<V>([&](int i) SAFE_LAMBDA { return forwards[L - 1 - i]; });
+  } else {
+    static_assert(Step == 2);
+    const V low = load<L>(from, count), high = load<L>(from + L - 1, count);
+    return from_lanes<V>([&](int i) SAFE_LAMBDA { return i < L / 2 ? low[2 * i] : high[2 * i - L + 1]; });
+  }
+}
+
 template <class T, class V, int L>
 SAFE_INLINE void store(T* to, V value, Full<L>) {
 #ifdef SAFE_AVX2
@@ -149,6 +165,27 @@ SAFE_INLINE void scatter(T* to, Offset offset, V value, Count count) {
   T stored[lanes_of<V>];
   store(stored, value, Full<lanes_of<V>>{});
   for (int i = 0; i < count; ++i) to[offset(i)] = stored[i];
+}
+
+// Masks of one byte per lane, for a loop that does nothing but combine them.
+template <int L, class Count>
+SAFE_INLINE Vec<int8_t, L> load_bytes(const Bool* from, Count count) {
+  Vec<int8_t, L> bytes{};
+  if constexpr (is_full<Count>) bytes = read_vector<Vec<int8_t, L>>(from);
+  else copy_short(&bytes, from, count);
+  return bytes != 0;
+}
+
+template <int L>
+SAFE_INLINE Vec<int8_t, L> broadcast_bytes(const Bool* from) {
+  return splat<L>(int8_t(from->bits)) != 0;
+}
+
+template <class V, class Count>
+SAFE_INLINE void store_bytes(Bool* to, V mask, Count count) {
+  const V bytes = mask & 1;
+  if constexpr (is_full<Count>) write_vector(to, bytes);
+  else copy_short(to, &bytes, count);
 }
 
 // Room for one value of a block between two stages. Whole vectors may be read and written at

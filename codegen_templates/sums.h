@@ -115,6 +115,7 @@ class CascadeSum {
     if (length_ >= ways * width) total = total + sums_[0][1] + sums_[0][2] + sums_[0][3];
 #pragma GCC unroll 4
     for (int64_t i = -(rest % width); i < 0; ++i) result += end[i];
+    asm("" : "+m"(total));  // from memory each lane is one instruction, and no shuffle
 #pragma GCC unroll 16
     for (int lane = 0; lane < lanes; ++lane) result += total[lane];
   }

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from inductor_safe.codegen.frame import Frame
-from inductor_safe.ir.index import AllNegative, Atom, Condition, Index, InTail, Quotient
-from inductor_safe.ir.sizes import hint
+from inductor_safe.ir.index import POSITION, AllNegative, Atom, Condition, Index, InTail, Quotient
+from inductor_safe.ir.sizes import Size, exact_quotient, hint
 
 # A quotient that changes more often than this would cut runs shorter than a vector.
-_SHORTEST_RUN = 8
+SHORTEST_RUN = 8
 
 
 def _is_natural(index: Index) -> bool:
@@ -22,8 +22,10 @@ def _is_natural(index: Index) -> bool:
 class Addresses:
     """Writes C++ in terms of the run's start `p`, its length `run`, the vector `i` and `lane`."""
 
-    def __init__(self, frame: Frame, head: list[str]) -> None:
-        self.frame, self.head = frame, head
+    def __init__(self, frame: Frame, head: list[str], row_length: Size | None) -> None:
+        self.frame, self.head, self.row_length = frame, head, row_length
+        # Whether the loop must go row by row, and name the current one `row`.
+        self.uses_row = False
         self._named: dict[str, str] = {}
 
     def is_by_lane(self, index: Index) -> bool:
@@ -36,7 +38,7 @@ class Addresses:
         if not isinstance(atom, Quotient):
             return False
         step, divisor = (abs(hint(n, self.frame.hints)) for n in (atom.index.step, atom.divisor))
-        return divisor < _SHORTEST_RUN * step or self.is_by_lane(atom.index)
+        return divisor < SHORTEST_RUN * step or self.is_by_lane(atom.index)
 
     def _name(self, kind: str, prefix: str, text: str) -> str:
         if text not in self._named:
@@ -55,6 +57,11 @@ class Addresses:
     def _atom_at_start(self, atom: Atom) -> str:
         if not isinstance(atom, Quotient):
             return "p"
+        if atom.index == POSITION and self.row_length is not None:
+            rows = exact_quotient(atom.divisor, self.row_length)
+            if rows is not None:
+                self.uses_row = True
+                return "row" if rows == 1 else f"divide_natural(row, {self.frame.size(rows)})"
         value, divisor = self._sum(atom.index, self._atom_at_start), self.frame.size(atom.divisor)
         natural = "true" if _is_natural(atom.index) else "false"
         step = self.frame.size(atom.index.step)

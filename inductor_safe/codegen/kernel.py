@@ -16,10 +16,11 @@ from inductor_safe.codegen.frame import BOUNDS, Frame, lane_type
 from inductor_safe.codegen.loop import Loop
 from inductor_safe.codegen.stages import Stage, in_memory, schedule
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
-from inductor_safe.ir.expr import Expr, Load, Reduce, Tile, cost
+from inductor_safe.ir.expr import Expr, Load, Reduce, Tile, cost, walk
+from inductor_safe.ir.index import POSITION, Quotient
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Kernel, Level, Sweep
-from inductor_safe.ir.sizes import Hints
+from inductor_safe.ir.sizes import Hints, Size, exact_quotient, hint
 
 # Elements per block: enough to repay a tile call, few enough that the scratch stays in L1.
 _BLOCK = 1024
@@ -181,8 +182,31 @@ class _Writer:
         overwrites = any(store.in_place for store in self.kernel.stores)
         return "in_shares_or_not_at_all" if overwrites else "in_shares"
 
+    def _length_of_crossed_rows(self) -> Size | None:
+        """The row length, if a load takes each element of a long row from another cache line."""
+        hints = self.frame.hints
+        for load in walk([store.value for store in self.kernel.stores]):
+            if isinstance(load, Load) and hint(load.index.step, hints) * load.dtype.itemsize >= 64:
+                atoms = (atom for atom in load.index.terms if isinstance(atom, Quotient))
+                lengths = [atom.divisor for atom in atoms if atom.index == POSITION]
+                length = min(lengths, key=lambda size: hint(size, hints), default=0)
+                if hint(length, hints) > 64 and exact_quotient(self.domain.elements, length):
+                    return length
+        return None
+
     def _flat(self) -> list[str]:
         stages = self._stage_lines(self.stages)
+        length = None if self.frame.slots else self._length_of_crossed_rows()
+        if length is not None:
+            return filled(
+                "patches",
+                rows=self.frame.size(exact_quotient(self.domain.elements, length)),
+                length=self.frame.size(length),
+                grain=str(self._grain),
+                in_shares=self._in_shares,
+                stages=stages,
+                setup=self._setup({}),
+            )
         return filled(
             "flat",
             elements=self.frame.size(self.domain.elements),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from inductor_safe.codegen.addresses import Addresses
+from inductor_safe.codegen.addresses import SHORTEST_RUN, Addresses
 from inductor_safe.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.codegen.stages import Stage
 from inductor_safe.ir.dtypes import CPP_TYPES, held
@@ -27,10 +27,12 @@ from inductor_safe.ir.expr import (
     walk,
 )
 from inductor_safe.ir.index import Index, row_among
-from inductor_safe.ir.nest import Level, Store
+from inductor_safe.ir.nest import Level, Store, Sweep
+from inductor_safe.ir.sizes import hint
 
 # These make a NaN only from a NaN operand or as the default NaN.
 _PLAIN_ARITHMETIC = {"{} + {}", "{} - {}", "{} * {}", "{} / {}", "-{}", "fma({}, {}, {})"}
+_LOGIC = {"{} & {}", "{} | {}", "{} ^ {}", "~{}"}
 
 
 @dataclass
@@ -51,10 +53,14 @@ class Loop:
     def __init__(self, frame: Frame, stage: Stage, in_scratch: Collection[Expr]) -> None:
         self.frame, self.stage, self.in_scratch = frame, stage, in_scratch
         self.head: list[str] = []
-        self.addresses = Addresses(frame, self.head)
+        domain = frame.kernel.domain
+        has_rows = domain.sweep == Sweep.ROWS and stage.level == Level.ELEMENT
+        is_long = has_rows and hint(domain.length, frame.hints) >= SHORTEST_RUN
+        self.addresses = Addresses(frame, self.head, domain.length if is_long else None)
         self.body = _Scope([], collections.ChainMap())
         self.uniform: set[Expr] = set()
-        self.widest = "float"
+        self.on_bytes = self._is_only_logic()
+        self.widest = "int8_t" if self.on_bytes else "float"
         self._count = 0
 
     def lines(self) -> list[str]:
@@ -70,16 +76,46 @@ class Loop:
             self._store(store)
         begin, end = BOUNDS[stage.level]
         once = "true" if overwrites else "false"
-        return [
-            f"for (int64_t p = {begin}, run; p < {end}; p += run) {{",
+        opening = [f"for (int64_t p = {begin}, run; p < {end}; p += run) {{", f"  run = {end} - p;"]
+        if self.addresses.uses_row:  # in this shape the compiler sees how long a row's run is
+            opening = [
+                "for (int64_t done = 0, run; done < length; done += run) {",
+                "  const int64_t p = row * length + done;",
+                "  run = length - done;",
+            ]
+        lines = [
+            *opening,
             f"  constexpr int L = lanes_for<{self.widest}>;",
-            f"  run = {end} - p;",
             *indented(self.head),
             f"  each_vector<L, {once}>(run, [&](int64_t i, auto count) SAFE_LAMBDA {{",
             *indented(indented(body.lines)),
             "  });",
             "}",
         ]
+        if not self.addresses.uses_row:
+            return lines
+        return [
+            "for (int64_t row = first_result; row < last_result; ++row) {",
+            *indented(lines),
+            "}",
+        ]
+
+    def _is_only_logic(self) -> bool:
+        """Whether the loop only combines masks in memory, which then need not be widened."""
+
+        def is_regular(index: Index) -> bool:
+            return index.step in (0, 1) and not self.addresses.is_by_lane(index)
+
+        def is_logic(expr: Expr) -> bool:
+            if expr.dtype != torch.bool or expr in self.in_scratch:
+                return False
+            if isinstance(expr, Load):
+                return not expr.args and is_regular(expr.index)
+            return isinstance(expr, Apply) and expr.template in _LOGIC
+
+        stage = self.stage
+        is_plain = not stage.spills and all(is_regular(store.index) for store in stage.stores)
+        return is_plain and all(map(is_logic, walk(stage.roots)))
 
     def _in_slot(self, expr: Expr) -> str:
         level = self.stage.level
@@ -91,7 +127,8 @@ class Loop:
             self.widest = "double"
         index, addresses = store.index, self.addresses
         if index.step in (0, 1) and not addresses.is_by_lane(index):
-            line = f"store({buffer} + {addresses.at_start(index)} + i, {value}, count);"
+            function = "store_bytes" if self.on_bytes else "store"
+            line = f"{function}({buffer} + {addresses.at_start(index)} + i, {value}, count);"
         else:
             line = f"scatter({buffer}, {_per_lane(addresses.at_lane(index))}, {value}, count);"
         self.body.lines.append(line)
@@ -195,7 +232,11 @@ class Loop:
         is_regular = not addresses.is_by_lane(index) and all(same for same, _, _ in lookups)
         if is_regular and not lane_guards and index.step in (0, 1):
             start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
-            return f"load<L>({start} + i, count)" if index.step else f"broadcast<L>({start})"
+            kind = "_bytes<L>" if self.on_bytes else "<L>"
+            return f"load{kind}({start} + i, count)" if index.step else f"broadcast{kind}({start})"
+        if is_regular and not lane_guards and index.step in (2, -1):
+            start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
+            return f"load_every<{index.step}, L>({start} + i * {index.step}, count)"
         per_lane = [_per_lane(addresses.at_lane(index) + looked_up)]
         per_lane += [_per_lane(" && ".join(lane_guards))] if lane_guards else []
         return f"gather<L>({buffer}, {', '.join(per_lane)}, count)"
@@ -205,7 +246,8 @@ class Loop:
         name = self._fresh_name()
         if of_lane is None:
             scope.lines.append(f"Vec<{lane_type(expr)}, L> {name};")
-            for opening, side in zip((f"if ({of_run}) {{", "} else {"), expr.args, strict=True):
+            test = f"__builtin_expect({of_run}, 0)" if expr.certain_args else of_run
+            for opening, side in zip((f"if ({test}) {{", "} else {"), expr.args, strict=True):
                 branch = scope.branch()
                 branch.lines.append(f"{name} = {self._value(side, branch)};")
                 scope.lines += [opening, *indented(branch.lines)]

@@ -13,7 +13,14 @@ from inductor_safe.errors import BuildError
 
 # In the link step too, where fast math would add a start-up routine that turns on flush-to-zero.
 _EXACT = ("-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off", "-fwrapv")
-_QUICK = ("-O2", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti")
+_QUICK = (
+    "-O2",
+    "-fpeel-loops",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fno-rtti",
+)
 _LIBRARY = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-w")
 
 AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")

@@ -11,11 +11,12 @@ import torch
 from inductor_safe.forms.call import Call, Operand, Scalar, require
 from inductor_safe.forms.comparisons import clamp, clamped
 from inductor_safe.forms.primitives import libm, smaller_or_second, vector_math, where
-from inductor_safe.forms.probes import BINARY, UNARY, X, probe
+from inductor_safe.forms.probes import BINARY, UNARY, Sample, X, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import by_position
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
 from inductor_safe.ir.expr import Expr, constant
+from inductor_safe.ir.sizes import surely_less
 
 Math = Callable[[str, Expr], Expr]
 
@@ -161,13 +162,35 @@ def _gelu_tanh(call: Call, x: Expr, function: Math) -> Expr:
     return function("tanh", _GELU_BETA * call.multiply_add(x * x * x, _GELU_KAPPA, x))
 
 
-@form(aten.gelu.default, dtypes=FLOATS, probes=[probe(X, approximate="tanh")], pays_alone=False)
+def _vector_erf(call: Call, x: Expr) -> Expr:
+    """For float32, ATen's vectors use Abramowitz and Stegun's formula 7.1.26."""
+    if x.dtype != torch.float32 or call.variant.math == "libm":
+        return vector_math(call, "erf", x)
+    t = 1 / call.multiply_add(abs(x), 0.3275911, 1)
+    series = x.like(1.061405429)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = call.multiply_add(series, t, coefficient)
+    size = call.multiply_add(-vector_math(call, "exp", -(x * x)) * t, series, 1)
+    return size.apply("flip_by_sign({}, {})", x)
+
+
+@form(
+    aten.gelu.default,
+    dtypes=FLOATS,
+    probes=[probe(X, approximate="tanh"), probe(Sample(gapped=True))],
+    pays_alone=False,
+)
 def gelu(call: Call, a: Operand, *, approximate: str = "none") -> Expr:
-    require(approximate == "tanh", "ATen may hand the erf form to oneDNN")
     x = call.wide(a)
-    return _with_either_math(
-        call, (a,), lambda function: 0.5 * x * (1 + _gelu_tanh(call, x, function)), 16384
-    )
+    if approximate == "tanh":
+        return _with_either_math(
+            call, (a,), lambda function: 0.5 * x * (1 + _gelu_tanh(call, x, function)), 16384
+        )
+    has_gaps = surely_less(a.layout.numel, a.layout.span)
+    require(has_gaps or call.dtype == torch.float64, "ATen may hand a dense tensor to oneDNN")
+    scaled = x * math.sqrt(0.5)
+    body, tail = (x * 0.5 * (1 + erf) for erf in (_vector_erf(call, scaled), libm("erf", scaled)))
+    return by_position(call, (a,), body=body, tail=tail, all_threads_above=16384)
 
 
 @form(

@@ -10,16 +10,18 @@ import torch
 
 from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require, size_of
 from inductor_safe.forms.fills import require_plain
-from inductor_safe.forms.primitives import if_all_negative, if_below
+from inductor_safe.forms.primitives import if_below
 from inductor_safe.forms.probes import UNARY, X, hard, probe
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.ir.dtypes import ALL, FLOATS
-from inductor_safe.ir.expr import Expr
+from inductor_safe.ir.expr import Expr, if_all_negative
 from inductor_safe.ir.index import Index
 from inductor_safe.ir.sizes import Size, hint, tidy
 
 Whole = int | Symbolic
 
+# Each piece is a branch in the kernel.
+_MOST_PIECES = 8
 _BOX = hard(5, 7, 37)
 
 
@@ -76,7 +78,7 @@ def _replaced(index: Sequence[Index], dim: int, at: Index) -> list[Index]:
     pays_alone=False,
 )
 def cat(call: Call, pieces: Sequence[Operand], dim: int = 0) -> Expr:
-    require(len(pieces) <= 8, "there are many pieces")
+    require(len(pieces) <= _MOST_PIECES, "there are many pieces")
     dim %= call.output.rank
     end, result = call.output.sizes[dim], None
     for piece in reversed(pieces):
@@ -85,6 +87,24 @@ def cat(call: Call, pieces: Sequence[Operand], dim: int = 0) -> Expr:
         result = value if result is None else if_below(call.index[dim], end, value, result)
         end = start
     assert result is not None
+    return result
+
+
+@form(
+    aten.stack.default,
+    dtypes=ALL,
+    probes=[probe([_BOX] * 3, 1), probe([_BOX] * 2, -1)],
+    access=Access.PIECEWISE,
+    pays_alone=False,
+)
+def stack(call: Call, pieces: Sequence[Operand], dim: int = 0) -> Expr:
+    require(len(pieces) <= _MOST_PIECES, "there are many pieces")
+    dim %= call.output.rank
+    within = call.index[:dim] + call.index[dim + 1 :]
+    values = [piece.at(within).to(call.dtype) for piece in pieces]
+    result = values.pop()
+    while values:
+        result = if_below(call.index[dim], len(values), values.pop(), result)
     return result
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 
 from inductor_safe import environment
 from inductor_safe.forms.call import Call, require
-from inductor_safe.ir.expr import Apply, Checked, Choose, Expr, Number, Tile
-from inductor_safe.ir.index import AllNegative, Index
+from inductor_safe.ir.expr import Apply, Checked, Expr, Number, Tile, if_all_negative
+from inductor_safe.ir.index import Index
 from inductor_safe.ir.sizes import Size
 
 # The error bound in the names of the SLEEF routines that ATen calls, where it is not 1.0 ULP.
@@ -61,19 +59,6 @@ def rounded(x: Expr, direction: str) -> Expr:
 def checked(valid: Expr, value: Expr, harmless: Number) -> Expr:
     """`value`. Where it is not valid, the kernel goes on with `harmless`, and declines the call."""
     return where(Checked(torch.bool, (valid,)), value, harmless)
-
-
-def if_all_negative(indices: Iterable[Index], then: Expr, otherwise: Expr) -> Expr:
-    """A choice by position. Only the chosen side is read, so the other may be out of range."""
-    open_questions = []
-    for index in indices:
-        if index.terms or not isinstance(index.constant, int):
-            open_questions.append(index)
-        elif index.constant >= 0:
-            return otherwise
-    if not open_questions or then is otherwise:
-        return then
-    return Choose(then.dtype, (then, then.like(otherwise)), AllNegative(tuple(open_questions)))
 
 
 def if_below(index: Index, bound: Size, below: Expr, otherwise: Expr) -> Expr:

@@ -20,6 +20,7 @@ class Sample:
     # hard: zeros, denormals, extremes, NaN and every 16-bit value, among random ones.
     # ordinary: finite, of mixed size and sign. zeros: of both signs. small: 0 to 4.
     values: Values = "hard"
+    gapped: bool = False  # in rows with gaps between them
 
 
 @dataclass(frozen=True, eq=False)

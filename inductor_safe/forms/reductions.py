@@ -27,6 +27,7 @@ SUM_PROBES = [
     probe(ordinary(67, 15), [1]),
     probe(ordinary(9, 2 * 16 * 128 + 93), [1]),
     probe(ordinary(16 * 4 * 5 + 3, 253), [0]),
+    probe(ordinary(5, 1003, 3), [1]),
     probe(ordinary(3 * 32768 + 77), [0]),
 ]
 _EXTREME_PROBES = [

@@ -72,12 +72,12 @@ class Swept:
             order[order.index(self.reduced[-1]) + 1 :],
         )
         is_sandwich = inner and outer + inner == self.kept and layout.strides[inner[-1]] == 1
-        if is_sandwich and not whole_rows:
-            counts = (
-                product(layout.sizes[d] for d in part) for part in (outer, self.reduced, inner)
-            )
+        columns = product(layout.sizes[d] for d in inner)
+        self._has_few_columns = bool(is_sandwich) and columns in (2, 3)
+        if is_sandwich and not whole_rows and not self._has_few_columns:
+            counts = (product(layout.sizes[d] for d in outer), self.length, columns)
             self.domain = Domain(Sweep.COLUMNS, *counts)
-            is_wide = hint(self.domain.columns, call.hints) >= _FEWEST_COLUMNS
+            is_wide = hint(columns, call.hints) >= _FEWEST_COLUMNS
             require(is_wide or hint(layout.numel, call.hints) <= 1024, "there are few columns")
             self.index = layout.split(POSITION, order)
         else:
@@ -113,11 +113,15 @@ class Swept:
         stored = CPP_TYPES[values.dtype]
         if not values.dtype.is_floating_point:
             return self.reduce(f"IntegerSum<{CPP_TYPES[held(values.dtype)]}>", values)
-        if self.domain.sweep == Sweep.COLUMNS:
+        width = self.call.variant.vector_bytes
+        if self.domain.sweep == Sweep.COLUMNS or self._has_few_columns:
             require(self.x.layout.is_dense, "the columns are not contiguous")
         else:
             self.require_rows()
-        return self.reduce(f"CascadeSum<{stored}, {self.call.variant.vector_bytes}>", values)
+        if self._has_few_columns:  # ATen sums each of them as a row, with no vectors
+            require(width >= 4 * values.dtype.itemsize, "the columns may fill a vector")
+            stored, width = CPP_TYPES[held(values.dtype)], held(values.dtype).itemsize
+        return self.reduce(f"CascadeSum<{stored}, {width}>", values)
 
     def extreme(self, values: Expr, *, largest: bool, sign_matters: bool = True) -> Expr:
         lanes = values.to(held(values.dtype))

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import torch
 
 from inductor_safe.ir.dtypes import HALF_FLOATS, held
-from inductor_safe.ir.index import Condition, Index, InTail
+from inductor_safe.ir.index import AllNegative, Condition, Index, InTail
 from inductor_safe.ir.sizes import Size
 
 Number: TypeAlias = bool | int | float
@@ -216,6 +216,19 @@ class Choose(Expr):
     def certain_args(self) -> tuple[Expr, ...]:
         # A vector body is safe everywhere, so a tail is laid over it.
         return self.args[1:] if isinstance(self.condition, InTail) else ()
+
+
+def if_all_negative(indices: Iterable[Index], then: Expr, otherwise: Expr) -> Expr:
+    """A choice by position. Only the chosen side is read, so the other may be out of range."""
+    open_questions = []
+    for index in indices:
+        if index.terms or not isinstance(index.constant, int):
+            open_questions.append(index)
+        elif index.constant >= 0:
+            return otherwise
+    if not open_questions or then is otherwise:
+        return then
+    return Choose(then.dtype, (then, then.like(otherwise)), AllNegative(tuple(open_questions)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -54,6 +54,16 @@ class Index:
         """How far the index moves per position while every quotient stays the same."""
         return self.terms.get(Position(), 0)
 
+    def at(self, position: Index) -> Index:
+        """This index with `position` in the place of the loop position."""
+        result = Index(constant=self.constant)
+        for atom, factor in self.terms.items():
+            moved = (
+                atom.index.at(position) // atom.divisor if isinstance(atom, Quotient) else position
+            )
+            result += moved * factor
+        return result
+
     def __add__(self, other: Index | Size) -> Index:
         if not isinstance(other, Index):
             return Index(self.terms, self.constant + other)

@@ -16,6 +16,8 @@ from inductor_safe.lowering.writes import target_of
 
 # A value this cheap is computed again rather than kept: a fill, or a load and one op.
 _FREE_COST = 2
+# So is one this cheap if it is far larger than the tensors that it is made from.
+_SMALL_COST = 6
 # These bound the size of a kernel's source and the depth of recursion, not any result.
 _MOST_COST = 300
 _MOST_DEPTH = 32
@@ -102,7 +104,10 @@ class Inlining:
             if access == Access.REDUCTION and argument is not user.args[0]:
                 evaluated += self._count(output.numel)
         once = self._count(self.tensors.known_layout(node).numel)
-        return evaluated <= once or tree.cost <= _FREE_COST
+        operands = sum(self._count(self.tensors.known_layout(x).numel) for x in tree.leaves)
+        return evaluated <= once or tree.cost <= (
+            _SMALL_COST if 8 * operands <= once else _FREE_COST
+        )
 
     def _can_wait(
         self, node: Node, source: Node, tree: _Tree, uses: list[tuple[Node, Node]]

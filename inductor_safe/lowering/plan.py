@@ -19,6 +19,7 @@ from inductor_safe.lowering.anchors import Anchor, anchor_at
 from inductor_safe.lowering.grouping import Group, Segment
 from inductor_safe.lowering.inlining import Inlining
 from inductor_safe.lowering.selection import Judge, Selection
+from inductor_safe.lowering.short_axis import written_out
 from inductor_safe.lowering.tensors import Tensors, is_aten, schema_of
 
 
@@ -139,7 +140,13 @@ class _Planner:
         assumptions = dict.fromkeys(c for anchor in group.anchors for c in anchor.assumptions)
         made = [anchor.node for anchor in results]
         return KernelStep(
-            kernel, self._ops(group), _members(group), leaves, made, reuses, list(assumptions)
+            written_out(kernel),
+            self._ops(group),
+            _members(group),
+            leaves,
+            made,
+            reuses,
+            list(assumptions),
         )
 
     def _reuses(self, group: Group, results: list[Anchor]) -> dict[Node, Node]:

@@ -42,13 +42,11 @@ def _strided(values: torch.Tensor) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _tensor(
-    spec: Sample, dtype: torch.dtype, operand: int, arrange: Arrange | None
-) -> torch.Tensor:
+def _tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -> torch.Tensor:
     if spec.shape is not None:
         return sample(spec.values, dtype, math.prod(spec.shape), operand).view(spec.shape)
     values = sample(spec.values, dtype, POINTWISE_LENGTH, operand)
-    return arrange(values) if arrange else values
+    return _in_gapped_rows(values) if gapped or spec.gapped else values
 
 
 class Trial:
@@ -59,11 +57,11 @@ class Trial:
         self._calls: dict[Node, Probe] = {}
         for probe in form.probes:
             if probe.only is None or dtype in probe.only:
-                self._add(probe, None)
+                self._add(probe, gapped=False)
         choices = Selection(self.graph, Tensors(self.graph), self._judge, variant).choices
         self._by_value = {node for node, choice in choices.items() if not choice.has_tails}
         for node in [node for node in choices if node not in self._by_value]:
-            self._add(self._calls[node], _in_gapped_rows)
+            self._add(self._calls[node], gapped=True)
         self.graph.output([self._unpacked(node) for node in self._calls])
         plan = plan_graph(self.graph, self._judge, first_guess=variant, fuse_lone_ops=True)
         self.refusals = [str(reason) for reason in plan.reasons.values()]
@@ -76,13 +74,13 @@ class Trial:
     def kernels(self) -> list[KernelSource]:
         return self.wrapper.kernels
 
-    def _add(self, probe: Probe, arrange: Arrange | None) -> Node:
+    def _add(self, probe: Probe, *, gapped: bool) -> Node:
         operands = itertools.count()
 
         def argument(given: Any) -> Any:
             if not isinstance(given, Sample):
                 return self.dtype if isinstance(given, TestedDtype) else given
-            key = (given, given.dtype or self.dtype, next(operands), arrange)
+            key = (given, given.dtype or self.dtype, next(operands), gapped)
             if key not in self._inputs:
                 with self.graph.inserting_before():
                     self._inputs[key] = self.graph.placeholder(f"x{len(self._inputs)}")
