@@ -1,0 +1,8 @@
+"""Speed, memory and compile time of eager, stock Inductor and this backend, with bits checked.
+
+jobs           what is measured (suite, workloads, models)
+sides          who is measured
+run_time       a row measured in this process (timing, memory)
+compile_time   a row measured in fresh processes (first_call)
+results        the rows as JSON, and for people (table, chart)
+"""

@@ -1,0 +1,43 @@
+"""The ways to run a program that are compared."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from inductor_safe.errors import SettingError
+
+LABELS = {
+    "eager": "eager",
+    "stock": "stock Inductor",
+    "switches": "stock, numerics switches",
+    "ours": "inductor_safe",
+}
+
+# A fallback to eager would pass for an exact kernel, so it is an error here.
+_OURS = {"verify": "first", "on_mismatch": "raise"}
+
+
+def numerics_switches() -> dict[str, Any]:
+    """Everything that stock Inductor offers for staying close to eager."""
+    switches: dict[str, Any] = {
+        "emulate_precision_casts": True,
+        "fallback_random": True,
+        "eager_numerics.division_rounding": True,
+    }
+    if "numerics" in torch._inductor.list_options():
+        switches["numerics"] = "strict"
+    return switches
+
+
+def compiled_for(side: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    if os.environ.get("INDUCTOR_SAFE", "").strip():
+        raise SettingError("unset INDUCTOR_SAFE: it makes stock Inductor and this backend the same")
+    if side == "eager":
+        return function
+    backend = "inductor_safe" if side == "ours" else "inductor"
+    options = {"stock": None, "switches": numerics_switches(), "ours": _OURS}[side]
+    return torch.compile(function, backend=backend, options=options, fullgraph=True, dynamic=False)

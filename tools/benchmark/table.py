@@ -1,0 +1,108 @@
+"""The results as Markdown."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from tools.benchmark.results import Results, Row, speedup
+
+PEERS = {"eager": ("eager",), "stock": ("stock",), "best": ("eager", "stock")}
+
+_RUN_TIME_KEY = """\
+Times are medians, and ≠ marks bits that differ from eager's. "Switches" is stock Inductor with its
+numerics switches on, and "best" the faster of eager and stock. Peak memory counts the tensors that
+one call allocates. "Time / copy" is our time over that of a plain copy which moves as many bytes
+as the inputs and results hold: near 1, a kernel is bound by bandwidth."""
+
+_COMPILE_TIME_KEY = """\
+Seconds until the first call returns in a fresh process, ours with its default check. "Once" is
+paid once on a machine and is in no other column: stock's header, and our self-check of the forms
+that this program needs. A cold start has nothing else in its cache."""
+
+
+def markdown(results: Results) -> str:
+    blocks = [f"{results.setting()}, {results.machine['compiler']}."]
+    if results.run_time:
+        blocks.append(_RUN_TIME_KEY)
+    for suite, rows in results.by_suite().items():
+        blocks += [f"### {suite.replace('_', ' ').capitalize()}", _table(map(_run_time, rows))]
+        blocks.append("\n".join(_summary(rows)))
+    if results.compile_time:
+        rows = results.compile_time
+        blocks += ["### Compile time", _COMPILE_TIME_KEY, _table(map(_compile_time, rows))]
+        blocks += _growth(rows)
+    return "\n\n".join(blocks) + "\n"
+
+
+def one_line(row: Row) -> str:
+    cells = _compile_time(row) if "layers" in row else _run_time(row)
+    return ", ".join(f"{head} {text}" for head, text in cells.items() if head)
+
+
+def _table(rows: Iterable[dict[str, str]]) -> str:
+    cells = list(rows)
+    heads = list(dict.fromkeys(head for row in cells for head in row))
+    lines = [heads, ["---", *["--:"] * (len(heads) - 1)]]
+    lines += [[row.get(head, "") for head in heads] for row in cells]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _peers(rows: Sequence[Row]) -> dict[str, tuple[str, ...]]:
+    return {n: sides for n, sides in PEERS.items() if all({*sides} <= {*r["sides"]} for r in rows)}
+
+
+def _milliseconds(measured: Row) -> str:
+    return f"{measured['seconds'] * 1e3:.2f}{'' if measured['exact'] else ' ≠'}"
+
+
+def _run_time(row: Row) -> dict[str, str]:
+    sides = row["sides"]
+    cells = {"": row["name"]} | {f"{side} ms": _milliseconds(sides[side]) for side in sides}
+    cells |= {f"vs {n}": f"{speedup(row, 'ours', over):.2f}x" for n, over in _peers([row]).items()}
+    peaks = {side: sides[side]["peak_bytes"] / 2**20 for side in sides if side != "switches"}
+    cells[f"peak MiB: {' / '.join(peaks)}"] = " / ".join(f"{peak:.1f}" for peak in peaks.values())
+    if row["copy"]:
+        cells["time / copy"] = f"{sides['ours']['seconds'] / row['copy']['seconds']:.1f}"
+    return cells
+
+
+def _summary(rows: Sequence[Row]) -> Iterator[str]:
+    for peer, over in _peers(rows).items():
+        ratios = {row["name"]: speedup(row, "ours", over) for row in rows}
+        worst = min(ratios, key=ratios.__getitem__)
+        mean = statistics.geometric_mean(ratios.values())
+        yield f"- Against {peer}: geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x ({worst})."
+    verdicts: dict[str, list[bool]] = {}
+    for row in rows:
+        for side, measured in row["sides"].items():
+            verdicts.setdefault(side, []).append(measured["exact"])
+    counts = (f"{side} {sum(v)} of {len(v)}" for side, v in verdicts.items() if side != "eager")
+    yield f"- Eager's bits: {', '.join(counts)}."
+    for row in rows:
+        yield from (f"- {row['name']}: {fallback}." for fallback in row["our_fallbacks"])
+
+
+def _compile_time(row: Row) -> dict[str, str]:
+    sides = row["sides"]
+    cells = {"": row["name"] + (f", {row['layers']} layers" if row["layers"] else "")}
+    for start in ("cold", "warm", "once"):
+        seconds = {side: measured[f"{start}_seconds"] for side, measured in sides.items()}
+        cells |= {f"{side} {start}": f"{value:.1f}" for side, value in seconds.items()}
+        if "stock" in sides and start != "once":
+            cells[f"{start} ratio"] = f"{seconds['ours'] / seconds['stock']:.2f}"
+    return cells
+
+
+def _growth(rows: Sequence[Row]) -> list[str]:
+    cut = sorted((row for row in rows if row["layers"]), key=lambda row: row["layers"])
+    if len(cut) < 2:
+        return []
+    small, large = cut[0], cut[-1]
+    factors = [
+        f"{measured['cold_seconds'] / small['sides'][side]['cold_seconds']:.1f} for {side}"
+        for side, measured in large["sides"].items()
+        if side in small["sides"]
+    ]
+    layers = large["layers"] / small["layers"]
+    return [f"With {layers:g} times the layers, a cold start grows by {' and '.join(factors)}."]
