@@ -12,20 +12,26 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from inductor_safe.capture import patches
-from inductor_safe.capture.building import Builder, CompileAten
 from inductor_safe.capture.refusal import Untraceable, warn_eager
-from inductor_safe.capture.runtime import CapturedGraph
-from inductor_safe.capture.signature import Signature
 from inductor_safe.decisions import Cause
 
 __all__ = ["compile_graph"]
 
-patches.install()
+_missing_seam: str | None = None
+try:
+    from inductor_safe.capture import patches
+    from inductor_safe.capture.building import Builder, CompileAten
+    from inductor_safe.capture.runtime import CapturedGraph
+    from inductor_safe.capture.signature import Signature
+
+    patches.install()
+except (ImportError, AttributeError, TypeError) as error:
+    _missing_seam = f"torch {torch.__version__}: {error}"
 
 
 def compile_graph(
@@ -37,8 +43,8 @@ def compile_graph(
     raise_on_failure: bool,
 ) -> Callable[..., Any]:
     """A function that equals `graph`, which is left as it was. It compiles when first called."""
-    if missing := patches.install():
-        warn_eager(Cause.UNSUPPORTED_TORCH, missing)
+    if _missing_seam:
+        warn_eager(Cause.UNSUPPORTED_TORCH, _missing_seam)
         return graph.forward
     examples = [node.meta.get("example_value") for node in graph.graph.nodes]
     for value in tree_leaves([*example_inputs, *examples]):

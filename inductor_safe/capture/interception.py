@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_safe.capture.eager_calls import record_eager_call
 from inductor_safe.capture.layouts import SYMBOLIC, is_symbolic
+from inductor_safe.capture.plans import Policy
 from inductor_safe.capture.recorder import Recorder
+from inductor_safe.capture.signature import Symbols
 
 log = logging.getLogger("inductor_safe")
 aten = torch.ops.aten
@@ -75,10 +77,10 @@ def _may_read_float(name: str, args: Any, kwargs: Any) -> bool:
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, *, hides_floats: bool) -> None:
-        """`hides_floats` leaves to eager the calls that might need a varying float's value."""
+    def __init__(self, recorder: Recorder, symbols: Symbols, policy: Policy) -> None:
         super().__init__()
-        self.recorder, self.hides_floats = recorder, hides_floats
+        self.recorder, self.symbols, self.policy = recorder, symbols, policy
+        self.fix_sizes: set[str] = set()  # the functions that turned a symbol into a constant
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -88,10 +90,9 @@ class Interceptor(TorchFunctionMode):
         needs_sizes = name == "interpolate" and _sizes_vary(tree_leaves((args, kwargs)))
         if needs_sizes or isinstance(func, HigherOrderOperator):
             return record_eager_call(self.recorder, name, func, args, kwargs, one_node=True)
-        if name not in _NEVER_TRACED and not (
-            self.hides_floats and _may_read_float(name, args, kwargs)
-        ):
-            last = self.recorder.last_node()
+        reads_float = self.policy.hides_floats and _may_read_float(name, args, kwargs)
+        if not (reads_float or name in _NEVER_TRACED or name in self.policy.fix_sizes):
+            last, fixed = self.recorder.last_node(), self.symbols.count_fixed_sizes()
             try:
                 result = func(*args, **kwargs)
             except Exception as error:
@@ -101,6 +102,9 @@ class Interceptor(TorchFunctionMode):
             else:
                 if not any(map(self._differs_when_traced, self.recorder.nodes_after(last))):
                     return result
+            finally:
+                if self.symbols.count_fixed_sizes() > fixed:
+                    self.fix_sizes.add(name)
             self.recorder.forget_after(last)
         return record_eager_call(self.recorder, name, func, args, kwargs, one_node=False)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,18 @@ _WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_comp
 
 # Their C++ needs concrete sizes, and their Python forms make the same ATen calls.
 _FAITHFUL_PYTHON_FORMS = frozenset({"matmul", "broadcast_tensors", "unsafe_chunk"})
+
+# A trace that fails leaves its graph to eager. These are needed when it is too late for that.
+_USED_AT_RUN_TIME = (
+    "_C._DisableAutocast",
+    "_C._FunctionBase.maybe_clear_saved_tensors",
+    "_C._are_functorch_transforms_active",
+    "_C._autograd._get_current_graph_task_keep_graph",
+    "_C._get_mkldnn_enabled",
+    "_C._has_storage",
+    "autograd.forward_ad._current_level",
+    "autograd.graph._engine_run_backward",
+)
 
 
 def _is_ours(backend: Any) -> bool:
@@ -177,12 +190,9 @@ PATCHES = (
 )
 
 
-@functools.cache
-def install() -> str | None:
-    """Apply the patches, once. Returns what this torch lacks, if anything."""
+def install() -> None:
+    """Apply the patches. Raises ImportError, AttributeError or TypeError if a seam has moved."""
+    for name in _USED_AT_RUN_TIME:
+        operator.attrgetter(name)(torch)
     for patch in PATCHES:
-        try:
-            patch()
-        except (ImportError, AttributeError, TypeError) as error:
-            return f"torch {torch.__version__}: {error}"
-    return None
+        patch()

@@ -22,11 +22,12 @@ class Request:
 
 
 @dataclass(frozen=True)
-class FloatPolicy:
-    """How a trace treats Python floats that vary."""
+class Policy:
+    """How a trace treats numbers that vary."""
 
-    pinned: frozenset[int]  # these are constants, and guarded
-    hidden: bool  # calls that might ask for the value of any other are left to eager
+    pinned: frozenset[int]  # these floats are constants, and guarded
+    hides_floats: bool = False  # calls that might ask for another's value are left to eager
+    fix_sizes: frozenset[str] = frozenset()  # so are these functions, which ask for a size's
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class ForwardPlan:
     """
 
     digest: str
-    floats: FloatPolicy
+    policy: Policy
     numbers: tuple[int, ...]
     inputs: tuple[int, ...]
     written: tuple[int, ...]

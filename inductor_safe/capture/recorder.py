@@ -37,7 +37,15 @@ _QUERIES = frozenset(
     | {"is_strides_like_format", "is_non_overlapping_and_dense"}
 )
 _ALWAYS_CONTIGUOUS = frozenset({"mm", "addmm", "bmm", "baddbmm", "embedding"})
-_VIEW_FOR_IN_PLACE_VIEW = frozenset({"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_"})
+_VIEW_FOR_IN_PLACE_VIEW = {
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.as_strided_.default: aten.as_strided.default,
+}
 _INTEGER_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -146,12 +154,12 @@ class Recorder(TorchDispatchMode):
 
     def _record_in_place_view(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Other tensors keep the old shape, so the tensor simply moves on to a view of itself."""
-        if op._opname not in _VIEW_FOR_IN_PLACE_VIEW:
+        if op not in _VIEW_FOR_IN_PLACE_VIEW:
             raise Untraceable(f"{op} changes a tensor's memory in place")
         source = self.node_of(args[0])
         if source.op != "call_function" and self.tensor_of[source] is args[0]:
             raise Untraceable(f"{op} changes the shape of an input")
-        view = getattr(getattr(aten, op._opname[:-1]), op._overloadname)
+        view = _VIEW_FOR_IN_PLACE_VIEW[op]
         node = self._node("call_function", view, *self._as_arguments((args, kwargs)))
         result = op(*args, **kwargs)
         self.bind(node, result)

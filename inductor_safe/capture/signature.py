@@ -209,6 +209,10 @@ class Symbols:
             if self._index_of[symbol] in self._floats
         )
 
+    def count_fixed_sizes(self) -> int:
+        replacements = self.env.replacements.items()
+        return sum(symbol in self._index_of and value.is_Integer for symbol, value in replacements)
+
     def guard(self) -> Guard:
         names = {
             symbol: sympy.Symbol(f"v[{index}]", **symbol.assumptions0)

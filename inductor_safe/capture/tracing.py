@@ -25,7 +25,7 @@ from inductor_safe.capture.interception import Interceptor
 from inductor_safe.capture.interpreter import GraphRunner, Provenance
 from inductor_safe.capture.layouts import SYMBOLIC, Nesting, hints, is_symbolic
 from inductor_safe.capture.outputs import OutputPlan
-from inductor_safe.capture.plans import BackwardRequest, FloatPolicy, ForwardPlan, Incoming, Request
+from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Incoming, Policy, Request
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable, summary
 from inductor_safe.capture.signature import Guard, Signature, Symbols, TensorSpec
@@ -53,23 +53,25 @@ class TracedForward:
 
 
 def trace_forward(graph: GraphModule, signature: Signature, request: Request) -> TracedForward:
-    def attempt(floats: FloatPolicy) -> tuple[TracedForward, frozenset[int]]:
-        trace = _Trace(graph, signature, request, floats)
-        return trace.run(trace.forward_graphs), trace.symbols.floats_to_pin()
+    def attempt(policy: Policy) -> tuple[TracedForward, _Trace]:
+        trace = _Trace(graph, signature, request, policy)
+        return trace.run(trace.forward_graphs), trace
 
-    pinned = frozenset(signature.settled_floats)
-    traced, needed = attempt(FloatPolicy(pinned, hidden=False))
-    if needed:
-        # Pinning a float costs a compilation per value, so first try to do without its value.
+    policy = Policy(frozenset(signature.settled_floats))
+    traced, trace = attempt(policy)
+    needed, fix_sizes = trace.symbols.floats_to_pin(), frozenset(trace.interceptor.fix_sizes)
+    if needed or fix_sizes:
+        # Fixing a number costs a compilation per value, so first try to do without its value.
         try:
-            traced, still_needed = attempt(FloatPolicy(pinned, hidden=True))
-            if not still_needed:
-                return traced
+            general, trace = attempt(Policy(policy.pinned, bool(needed), fix_sizes))
+            if not trace.symbols.floats_to_pin():
+                return general
         except Untraceable as refusal:
-            log.debug("a float has to be pinned: %s", refusal)
+            log.debug("a number that varies has to be fixed: %s", refusal)
     while needed:
-        pinned |= needed
-        traced, needed = attempt(FloatPolicy(pinned, hidden=False))
+        policy = Policy(policy.pinned | needed)
+        traced, trace = attempt(policy)
+        needed = trace.symbols.floats_to_pin()
     return traced
 
 
@@ -80,7 +82,7 @@ def trace_backward(
     plan: ForwardPlan,
     wanted: BackwardRequest,
 ) -> TracedBackward:
-    trace = _Trace(graph, signature, request, plan.floats)
+    trace = _Trace(graph, signature, request, plan.policy)
     return trace.run(lambda: trace.backward_graph(plan, wanted))
 
 
@@ -92,12 +94,13 @@ class _NotALeaf(torch.autograd.Function):
 
 class _Trace:
     def __init__(
-        self, graph: GraphModule, signature: Signature, request: Request, floats: FloatPolicy
+        self, graph: GraphModule, signature: Signature, request: Request, policy: Policy
     ) -> None:
-        self.graph, self.signature, self.request, self.floats = graph, signature, request, floats
-        self.symbols = Symbols(signature, request.values, floats.pinned)
+        self.graph, self.signature, self.request, self.policy = graph, signature, request, policy
+        self.symbols = Symbols(signature, request.values, policy.pinned)
         self.fake_mode = FakeTensorMode(shape_env=self.symbols.env, allow_non_fake_inputs=True)
         self.recorder = Recorder(self.fake_mode)
+        self.interceptor = Interceptor(self.recorder, self.symbols, policy)
         self.provenance = Provenance()
 
     def run(self, then: Callable[[], T]) -> T:
@@ -169,7 +172,7 @@ class _Trace:
             for position, index in self.signature.floats.items()
         }
         runner = GraphRunner(self.graph, self.recorder, self.provenance, floats)
-        with self._recording(), Interceptor(self.recorder, hides_floats=self.floats.hidden):
+        with self._recording(), self.interceptor:
             outputs = runner.run(*self.args)
         self.grad_enabled_after = torch.is_grad_enabled()
         if Ambient.current() != replace(self.request.ambient, grad_enabled=self.grad_enabled_after):
@@ -263,7 +266,7 @@ class _Trace:
             raise Untraceable("it makes only some of its outputs in inference mode")
         return ForwardPlan(
             digest=self.digest,
-            floats=self.floats,
+            policy=self.policy,
             numbers=tuple(self.number_nodes),
             inputs=tuple(used),
             written=tuple(written),

@@ -1,11 +1,12 @@
 """What happens when a graph cannot be compiled."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 
-from inductor_safe.capture import patches
 from inductor_safe.decisions import Cause, EagerGraph, listening
 from inductor_safe.errors import BuildError
 from inductor_safe.testing import assert_same_bits
@@ -63,15 +64,18 @@ def test_a_tensor_off_the_cpu():
     assert causes(heard) == [Cause.NOT_ON_CPU]
 
 
-def test_a_torch_that_lacks_a_hook(monkeypatch):
-    def needs_a_hook():
-        raise AttributeError("no such hook")
-
-    monkeypatch.setattr(patches, "PATCHES", (needs_a_hook,))
-    monkeypatch.setattr(patches, "install", patches.install.__wrapped__)
-    with listening() as heard, pytest.warns(RuntimeWarning, match="no such hook"):
-        assert_same_bits(two_steps(compiled(program)), two_steps(program))
-    assert causes(heard) == [Cause.UNSUPPORTED_TORCH]
+def test_a_torch_that_lacks_a_hook():
+    hook = "_storage_address"
+    script = f"""
+import torch, torch._dynamo
+del torch._C.{hook}
+x = torch.randn(9)
+assert torch.equal(torch.compile(lambda x: x * 3, backend="inductor_safe")(x), x * 3)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count(Cause.UNSUPPORTED_TORCH.value) == 1
+    assert hook in run.stderr
 
 
 def test_ctrl_c_while_compiling_leaves_the_graph_compilable():

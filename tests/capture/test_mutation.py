@@ -44,7 +44,7 @@ def view_of_an_updated_value_is_updated(x):
 def shape_changes_in_place(x):
     y = x * 2
     old = y.view_as(y)
-    y.t_().unsqueeze_(0).add_(1)
+    y.t_().unsqueeze_(0).transpose_(0, 1).squeeze_(1).add_(1)
     return y, old
 
 

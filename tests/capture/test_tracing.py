@@ -209,3 +209,13 @@ def test_a_float64_scalar_that_is_read_after_a_write():
         return lambda x, step: (step.add_(1), x * step.item()), calls
 
     assert_compiled_exactly(build, fullgraph=True)
+
+
+def test_a_function_that_needs_concrete_sizes_compiles_once_for_all_of_them():
+    def program(x):
+        return torch.stft(x * 2, 8, window=torch.hann_window(8), return_complex=True).abs()
+
+    def build():
+        return program, [(torch.randn(length),) for length in (32, 40, 48, 56)]
+
+    assert len(assert_compiled_exactly(build, dynamic=True).compiled_graphs) == 1
