@@ -21,6 +21,7 @@ from inductor_safe.codegen import toolchain
 from inductor_safe.codegen.kernel import KernelSource, filled
 from inductor_safe.decisions import log
 from inductor_safe.errors import BuildError
+from inductor_safe.plain_eager import flushes_denormals
 
 Function = Callable[..., bool]
 
@@ -160,14 +161,22 @@ def _open_if_whole(path: Path) -> ctypes.PyDLL | None:
     if hashlib.sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:]:
         log.debug("building again, since %s is damaged", path)
         return None
-    return _open(path)
+    try:
+        return _open(path)
+    except BuildError as error:  # a lasting cause is raised when the new build is loaded
+        log.debug("building again: %s", error)
+        return None
 
 
 def _open(path: Path) -> ctypes.PyDLL:
+    was_flushing = flushes_denormals()
     try:
         library = ctypes.PyDLL(str(path))
     except OSError as error:
         raise BuildError(f"could not load a kernel library: {error}") from error
+    # A compiler's wrapper may link in fast math's start-up routine, which no header can see.
+    if flushes_denormals() and not was_flushing:
+        torch.set_flush_denormal(False)
     library.safe_prepare.restype = ctypes.c_char_p
     missing = library.safe_prepare(_tensor_objects())
     if missing:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -29,6 +30,8 @@ AVX512_FLAGS = (*AVX2_FLAGS, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512d
 
 def compiler() -> str:
     found = environment.compiler_path()
+    if found is None and (named := os.environ.get("CXX")):
+        raise BuildError(f"no C++ compiler was found: CXX is {named!r}, which is not a program")
     if found is None:
         raise BuildError("no C++ compiler was found: install g++ or clang++, or point CXX at one")
     return found
