@@ -151,8 +151,9 @@ struct IntegerSum {
 };
 
 // The sum inside softmax: one vector accumulator, whose lanes are folded in halves where ATen
-// has shuffles for the type, and added in order where it has none.
-template <class T, int Bytes, bool Halves>
+// has shuffles for the type, and added in order where it has none. The tail goes into the
+// leading lanes, or with ScalarTail is added last.
+template <class T, int Bytes, bool Halves, bool ScalarTail>
 struct LaneSum {
   T result = 0;
   static constexpr bool undecided = false;
@@ -166,7 +167,7 @@ struct LaneSum {
     V total = read_vector<V>(x);
     int64_t i = lanes;
     for (; i + lanes <= count; i += lanes) total += read_vector<V>(x + i);
-    if (i < count) {
+    if (!ScalarTail && i < count) {
       const auto rest = iota<Bits<V>>() < Lane<Bits<V>>(count - i);
       total = rest ? total + load<lanes>(x + i, int(count - i)) : total;
     }
@@ -175,6 +176,7 @@ struct LaneSum {
     } else {
       in_order(total, lanes);
     }
+    for (; ScalarTail && i < count; ++i) result += x[i];
   }
 
  private:
@@ -185,28 +187,27 @@ struct LaneSum {
   }
 };
 
-// The squares inside the Euclidean norm: one accumulator per half vector of the stored type,
-// then its lanes in order, then the scalar tail. With LooseChains only the last few products, which
+// The squares inside the Euclidean norm: one vector accumulator, then
+// its lanes in order, then the scalar tail. With LooseChains only the last few products, which
 // ATen's compiler peels off the tail's loop, are fused.
-template <class Stored, int Bytes, bool Fused, bool LooseChains>
+template <class T, int Bytes, bool Fused, bool LooseChains>
 struct SquareSum {
-  using T = Held<Stored>;
   T result = 0;
   static constexpr bool undecided = false;
 
   SAFE_INLINE explicit SquareSum(int64_t) {}
 
   SAFE_INLINE void add(const T* x, int64_t count) {
-    constexpr int lanes = Bytes / sizeof(T), width = Bytes / sizeof(Stored);
+    constexpr int lanes = Bytes / sizeof(T);
     using V = Vec<T, lanes>;
-    const int64_t vectorised = count - count % width;
+    const int64_t vectorised = count - count % lanes;
     V total{};
     for (int64_t i = 0; i < vectorised; i += lanes) {
       const V value = read_vector<V>(x + i);
       total = multiply_add<Fused && !LooseChains>(value, value, total);
     }
     for (int lane = 0; lane < lanes; ++lane) result += total[lane];
-    const int64_t loose = LooseChains ? count - count % lesser(width, 4) : vectorised;
+    const int64_t loose = LooseChains ? count - count % lesser(lanes, 4) : vectorised;
     for (int64_t i = vectorised; i < loose; ++i) result += x[i] * x[i];
     for (int64_t i = loose; i < count; ++i) result = multiply_add<Fused>(x[i], x[i], result);
   }

@@ -71,8 +71,8 @@ def function_for(node: Node) -> str:
     is_plain = lambda kind: isinstance(kind, tuple) or kind in (int, float, bool)  # noqa: E731
     if not all(is_plain(_kind(argument)) for argument in node.all_input_nodes):
         return general
-    arguments = (node.args, node.kwargs)
-    kinds = map_aggregate(arguments, lambda x: _kind(x) if isinstance(x, Node) else type(x))
+    arguments: Any = (node.args, node.kwargs)
+    kinds = map_aggregate(arguments, lambda x: str(_kind(x) if isinstance(x, Node) else type(x)))
     key = (op, repr(kinds))
     if key not in _found:
         _found[key] = _quickest(op, *map_arg(arguments, _stand_in)) or general

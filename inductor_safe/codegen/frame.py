@@ -60,6 +60,6 @@ class Frame:
         total, grain = self.size(condition.total), ""
         if condition.all_threads_above is not None:
             grain = f", {total} > {condition.all_threads_above} ? 1 : aten_grain"
-        share = f"aten_share({total}, threads{grain})"
+        share = total if condition.whole_rows else f"aten_share({total}, threads{grain})"
         arguments = f"{total}, {self.size(condition.row)}, {condition.vectorised}, {share}"
         return self.tails.setdefault(arguments, f"tails{len(self.tails)}")

@@ -24,14 +24,14 @@ class Program:
         if machine not in (None, environment.fingerprint()):
             raise BuildError("this program was compiled for another torch, CPU or compiler")
         self.wrapper, self.decisions, self._machine = wrapper, decisions, environment.fingerprint()
-        names = runtime.namespace() | {"_constants": wrapper.constants}
+        names: dict[str, Any] = runtime.namespace() | {"_constants": wrapper.constants}
         names |= {f"_{name}": kernel for name, kernel in load_kernels(wrapper.kernels).items()}
         file = f"<inductor_safe {hashlib.sha256(wrapper.source.encode()).hexdigest()[:10]}>"
         linecache.cache[file] = (0, None, wrapper.source.splitlines(keepends=True), file)
         exec(compile(wrapper.source, file, "exec"), names)
         self.run = names["run"]
 
-    def __call__(self, arguments: list[Any]) -> Any:
+    def __call__(self, arguments: list[Any], /) -> Any:
         return self.run(arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from inductor_safe.forms.call import Call, Operand, Scalar, require
-from inductor_safe.forms.primitives import ieee_sqrt, vector_math, where
-from inductor_safe.forms.probes import Sample, hard, ordinary, probe
+from inductor_safe.forms.primitives import ieee_sqrt, libm, vector_math, where
+from inductor_safe.forms.probes import Probe, Sample, hard, ordinary, probe
 from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
-from inductor_safe.ir.expr import Expr, Reduce
+from inductor_safe.ir.expr import Choose, Expr, Reduce
+from inductor_safe.ir.index import POSITION, InTail
 from inductor_safe.ir.nest import Domain, Sweep
 from inductor_safe.ir.sizes import exact_quotient, hint
 
@@ -33,9 +34,9 @@ def _last_rows(call: Call, x: Operand, dims: Sequence[int]) -> Swept:
 def _lane_sum(swept: Swept, values: Expr) -> Expr:
     variant = swept.call.variant
     halves = cpp_bool(values.dtype == torch.float32 and variant.math != "libm")
-    return swept.reduce(
-        f"LaneSum<{CPP_TYPES[values.dtype]}, {variant.vector_bytes}, {halves}>", values
-    )
+    scalar_tail = cpp_bool(swept.call.dtype in HALF_FLOATS)
+    order = f"{variant.vector_bytes}, {halves}, {scalar_tail}"
+    return swept.reduce(f"LaneSum<{CPP_TYPES[values.dtype]}, {order}>", values)
 
 
 def _as_compiled(call: Call, x: Operand) -> str:
@@ -56,7 +57,12 @@ def _exponentials(call: Call, x: Operand, dim: int) -> tuple[Swept, Expr, Expr, 
     values = swept.read().wide
     peak = swept.extreme(values, largest=True, sign_matters=False)
     shifted = values - swept.spread(peak)
-    return swept, peak, shifted, vector_math(call, "exp", shifted)
+    weights, lanes = vector_math(call, "exp", shifted), call.variant.vector_bytes // 4
+    if call.dtype in HALF_FLOATS and exact_quotient(swept.length, lanes) is None:
+        # Only the 16-bit kernel has a scalar tail.
+        tail = InTail(POSITION, x.layout.numel, swept.length, lanes, None, True)
+        weights = Choose(weights.dtype, (libm("exp", shifted), weights), tail)
+    return swept, peak, shifted, weights
 
 
 @reduction(aten._softmax.default, dtypes=FLOATS, probes=[probe(x, -1, False) for x in _ROWS])
@@ -81,19 +87,20 @@ def log_softmax(call: Call, x: Operand, dim: int, half_to_float: bool) -> Expr:
     return shifted - swept.spread(vector_math(call, "log", _lane_sum(swept, weights)))
 
 
-@reduction(
-    aten.native_layer_norm.default,
-    dtypes=FLOATS,
-    probes=[
-        probe(hard(301, 7), [7], None, None, 1e-5),
-        probe(ordinary(301, 63), [63], ordinary(63), None, 1e-12),
+def _layer_norm_probes() -> Iterator[Probe]:
+    """ATen's compiler made its own copy of the loops for each of these cases."""
+    yield probe(hard(301, 7), [7], None, None, 1e-5)
+    for weight, bias in ((ordinary(63), None), (None, ordinary(63)), (ordinary(63),) * 2):
+        yield probe(ordinary(301, 63), [63], weight, bias, 1e-12)
+    for rows, length in ((301, 319), (40, 4096 + 31), (16, 65536 + 31)):
+        x = Sample((rows, length), values="loud_end")
+        yield probe(x, [length], None, None, 1e-5, only=FULL_FLOATS)
         # With float32 parameters the statistics come out in float32, and show their last bits.
-        probe(
-            ordinary(301, 319), [319], *[Sample((319,), torch.float32)] * 2, 1e-5, only=HALF_FLOATS
-        ),
-        probe(ordinary(67, 2597), [2597], ordinary(2597), ordinary(2597), 1e-5),
-    ],
-)
+        gain = Sample((length,), torch.float32, "ordinary")
+        yield probe(x, [length], gain, gain, 1e-5, only=HALF_FLOATS)
+
+
+@reduction(aten.native_layer_norm.default, dtypes=FLOATS, probes=list(_layer_norm_probes()))
 def layer_norm(
     call: Call,
     x: Operand,
@@ -106,14 +113,16 @@ def layer_norm(
     values = swept.read().wide
     mean, variance = _moments(call, x, values)
     scale = 1 / ieee_sqrt(variance + call.read(eps, values.dtype))
-    if call.dtype in FULL_FLOATS:
-        normal = (values - swept.spread(mean)) * swept.spread(scale)
-    else:
-        normal = call.multiply_add(values, swept.spread(scale), swept.spread(-scale * mean))
     gain, shift = (
         call.read(default if given is None else given, values.dtype, swept.index)
         for given, default in ((weight, 1), (bias, 0))
     )
+    if call.dtype in HALF_FLOATS:
+        normal = call.multiply_add(values, swept.spread(scale), swept.spread(-scale * mean))
+    elif weight is None:  # the product with 1 is gone, so the one before it is fused
+        normal, gain = values - swept.spread(mean), swept.spread(scale)
+    else:
+        normal = (values - swept.spread(mean)) * swept.spread(scale)
     return call.multiply_add(normal, gain, shift), mean, scale
 
 
@@ -125,7 +134,9 @@ _IMAGES = ordinary(3, 10, 7, 9)
     dtypes=FULL_FLOATS,
     probes=[
         probe(_IMAGES, None, None, 3, 10, 63, 5, 1e-5),
-        probe(ordinary(9, 10, 1003), ordinary(10), ordinary(10), 9, 10, 1003, 5, 1e-5),
+        probe(_IMAGES, ordinary(10), None, 3, 10, 63, 5, 1e-5),
+        probe(_IMAGES, None, ordinary(10), 3, 10, 63, 5, 1e-5),
+        probe(Sample((9, 5, 4103), values="loud_end"), *[ordinary(5)] * 2, 9, 5, 4103, 5, 1e-5),
     ],
 )
 def group_norm(
@@ -194,7 +205,7 @@ def batch_norm(
 @reduction(
     aten.linalg_vector_norm.default,
     aten.norm.ScalarOpt_dim,
-    dtypes=(*FULL_FLOATS, torch.bfloat16),
+    dtypes=FULL_FLOATS,  # no probe could show the order of a 16-bit norm
     probes=[probe(x, 2, [-1]) for x in _ROWS],
 )
 def euclidean_norm(
@@ -208,9 +219,9 @@ def euclidean_norm(
 ) -> Expr:
     require(order == 2 and x.dtype == call.dtype, "it is another norm, or the operand is cast")
     if terms := short_row(call, x, dims, 4):
-        total = terms[0].wide * terms[0].wide
+        total = terms[0] * terms[0]
         for term in terms[1:]:
-            total = call.multiply_add(term.wide, term.wide, total)
+            total = call.multiply_add(term, term, total)
         return ieee_sqrt(total)
     swept = Swept(call, x, dims, whole_rows=True)
     swept.require_rows()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-Values = Literal["hard", "ordinary", "zeros", "nonzero", "small"]
+Values = Literal["hard", "ordinary", "zeros", "nonzero", "small", "loud_end"]
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,11 @@ class Sample:
     dtype: torch.dtype | None = None
     # hard: zeros, denormals, extremes, NaN and every 16-bit value, among random ones.
     # ordinary: finite, of mixed size and sign. zeros: of both signs. small: 0 to 4.
+    # loud_end: ordinary, but the last few of each row outweigh the rest.
     values: Values = "hard"
     gapped: bool = False  # in rows with gaps between them
+    # Along this dimension the values cancel, so that a sum is nothing but its rounding errors.
+    cancels_along: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,10 @@ BINARY = (probe(X, X),)
 
 def ordinary(*shape: int) -> Sample:
     return Sample(shape, values="ordinary")
+
+
+def sum_along(dim: int, *shape: int) -> Probe:
+    return probe(Sample(shape, cancels_along=dim), [dim])
 
 
 def hard(*shape: int) -> Sample:

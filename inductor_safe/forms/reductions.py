@@ -11,7 +11,7 @@ import torch
 
 from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.primitives import where
-from inductor_safe.forms.probes import Sample, hard, ordinary, probe
+from inductor_safe.forms.probes import Sample, hard, ordinary, probe, sum_along
 from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.forms.transcendentals import elementary
@@ -22,13 +22,13 @@ reduction = functools.partial(form, access=Access.REDUCTION)
 
 # Rows shorter than a vector, with a tail, and with a cascade; columns; a total over threads.
 SUM_PROBES = [
-    probe(ordinary(67, 7), [1]),
+    sum_along(1, 67, 7),
     probe(ordinary(67, 3), [1]),
-    probe(ordinary(67, 15), [1]),
-    probe(ordinary(9, 2 * 16 * 128 + 93), [1]),
-    probe(ordinary(16 * 4 * 5 + 3, 253), [0]),
-    probe(ordinary(5, 1003, 3), [1]),
-    probe(ordinary(3 * 32768 + 77), [0]),
+    sum_along(1, 67, 15),
+    sum_along(1, 9, 2 * 16 * 128 + 93),
+    sum_along(0, 16 * 4 * 5 + 3, 253),
+    sum_along(1, 5, 1003, 3),
+    sum_along(0, 3 * 32768 + 77),
 ]
 _EXTREME_PROBES = [
     probe(hard(301, 37), [1]),

@@ -148,7 +148,8 @@ class InTail:
     row: Size
     vectorised: int
     # Above this many elements the op gives every thread a share, whatever ATen's grain.
-    all_threads_above: int | None
+    all_threads_above: int | None = None
+    whole_rows: bool = False  # no row is split between threads
 
 
 Condition = AllNegative | InTail

@@ -34,12 +34,12 @@ def _calls(
     has_own_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(node.target.name(), "CPU")  # type: ignore[union-attr]
     if op is None or has_own_kernel or any(u.target is not operator.getitem for u in node.users):
         return None
-    lists = [argument for argument in node.args if isinstance(argument, (list, tuple))]
+    lists: list[Any] = [argument for argument in node.args if isinstance(argument, (list, tuple))]
     if len(set(map(len, lists))) != 1:
         return None
     calls = []
     for k in range(len(lists[0])):
-        args = [x[k] if isinstance(x, (list, tuple)) else x for x in node.args]
+        args: list[Any] = [x[k] if isinstance(x, (list, tuple)) else x for x in node.args]
         is_tensor = [isinstance(x, Node) and torch.is_tensor(x.meta.get("val")) for x in args]
         layouts = [tensors.layout(x) for x, yes in zip(args, is_tensor, strict=True) if yes]
         first = layouts[0]

@@ -99,6 +99,7 @@ class Selection:
 
     def _choose(self, node: Node, variant: Variant) -> None:
         tensors = self.tensors
+        outputs: tuple[Layout, ...]
         try:
             require(tensors.keeps_metadata, "the graph changes a tensor's shape in place")
             arguments = calls.arguments(tensors, node, lambda x, at: calls.load(tensors, x, at))

@@ -20,7 +20,7 @@ Box = list[tuple[int, int | None]]
 
 _WRITES = (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default)
 # What an allocation may become once every element is known to be written before it is read.
-_AS_FILL = {
+_AS_FILL: dict[Any, Any] = {
     aten.empty_like.default: aten.zeros_like.default,
     aten.new_empty.default: aten.new_zeros.default,
 }

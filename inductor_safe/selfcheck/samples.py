@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -58,6 +59,25 @@ def sample(values: Values, dtype: torch.dtype, count: int, operand: int) -> torc
     if values == "nonzero":  # nor -1, over which the lowest integer overflows
         result[(result == 0) | (result == -1)] = 3
     return result
+
+
+def cancelling(shape: Sequence[int], dim: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
+    """Values of very different sizes, each with its negative somewhere along `dim`."""
+    generator = torch.Generator().manual_seed(seed)
+    rows, length = math.prod(shape) // shape[dim], shape[dim]
+
+    def uniform(columns: int) -> torch.Tensor:
+        return torch.rand(rows, columns, generator=generator, dtype=torch.float64, device="cpu")
+
+    if not dtype.is_floating_point:
+        return (uniform(length) * 2**62).to(dtype).view(*shape)
+    half = torch.exp2(uniform((length + 1) // 2) * 20 - 13)
+    paired = torch.cat(
+        (-half[:, length % 2 :], half[:, length % 2 :], half[:, : length % 2] * 0), 1
+    )
+    mixed = paired.gather(1, uniform(length).argsort(1)).to(dtype)
+    others = [size for d, size in enumerate(shape) if d != dim]
+    return mixed.view(*others, length).movedim(-1, dim).contiguous()
 
 
 def _add_hard_values(result: torch.Tensor, operand: int, random: torch.Tensor) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -20,37 +22,55 @@ from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
 from inductor_safe.forms import Access, Form
 from inductor_safe.forms.probes import Probe, Sample, TestedDtype
 from inductor_safe.forms.variants import Variant
+from inductor_safe.ir.dtypes import HALF_FLOATS
 from inductor_safe.lowering.plan import plan_graph
 from inductor_safe.lowering.selection import Selection
 from inductor_safe.lowering.tensors import Tensors, tensors_in
-from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample
+from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, cancelling, sample
 
-Arrange = Callable[[torch.Tensor], torch.Tensor]
+MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
 
 # Rows with gaps between them have a long tail at every width of vector that ATen has.
 _ROW = 128 + 63
+# Rounding to 16 bits hides a wrong last bit of float32 in all but one element in 65,536. So a
+# form that does more than load two values, combine them and round, is run on many draws.
+_DRAWS = 12
+_ONE_STEP = 6
 
 
-def _in_gapped_rows(values: torch.Tensor) -> torch.Tensor:
+def in_gapped_rows(values: torch.Tensor) -> torch.Tensor:
     rows = len(values) // _ROW
     gapped = values.new_zeros(rows, _ROW + 1)[:, :_ROW]
     return gapped.copy_(values[: rows * _ROW].view(rows, _ROW))
 
 
 def _strided(values: torch.Tensor) -> torch.Tensor:
-    return values.new_zeros(2 * len(values))[::2].copy_(values)
+    return values.new_zeros(*values.shape, 2)[..., 0].copy_(values)
 
 
-@functools.lru_cache(maxsize=64)
-def _tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -> torch.Tensor:
+@functools.lru_cache(maxsize=256)
+def probe_tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -> torch.Tensor:
+    if spec.shape is not None and spec.cancels_along is not None:
+        return cancelling(spec.shape, spec.cancels_along, dtype, operand)
+    if spec.shape is not None and spec.values == "loud_end":
+        rows = sample("ordinary", dtype, math.prod(spec.shape), operand).view(spec.shape) / 64
+        rows[..., -3:] *= 2**14
+        return rows
     if spec.shape is not None:
         return sample(spec.values, dtype, math.prod(spec.shape), operand).view(spec.shape)
     values = sample(spec.values, dtype, POINTWISE_LENGTH, operand)
-    return _in_gapped_rows(values) if gapped or spec.gapped else values
+    return in_gapped_rows(values) if gapped or spec.gapped else values
 
 
 class Trial:
-    def __init__(self, form: Form, dtype: torch.dtype, variant: Variant) -> None:
+    def __init__(
+        self,
+        form: Form,
+        dtype: torch.dtype,
+        variant: Variant,
+        make_tensor: MakeTensor = probe_tensor,
+    ) -> None:
+        self._make_tensor = make_tensor
         self.form, self.dtype, self.variant = form, dtype, variant
         self.graph = Graph()
         self._inputs: dict[tuple[Any, ...], Node] = {}
@@ -59,6 +79,7 @@ class Trial:
             if probe.only is None or dtype in probe.only:
                 self._add(probe, gapped=False)
         choices = Selection(self.graph, Tensors(self.graph), self._judge, variant).choices
+        self._has_several_steps = any(choice.cost > _ONE_STEP for choice in choices.values())
         self._by_value = {node for node, choice in choices.items() if not choice.has_tails}
         for node in [node for node in choices if node not in self._by_value]:
             self._add(self._calls[node], gapped=True)
@@ -84,14 +105,14 @@ class Trial:
             if key not in self._inputs:
                 with self.graph.inserting_before():
                     self._inputs[key] = self.graph.placeholder(f"x{len(self._inputs)}")
-                value = _tensor(*key)
+                value = self._make_tensor(*key)
                 is_written = self.form.access == Access.WRITE
-                self._inputs[key].meta["val"] = value.clone() if is_written else value
+                self._inputs[key].meta["val"] = copy.deepcopy(value) if is_written else value
             return self._inputs[key]
 
         args, kwargs = map_aggregate((probe.args, dict(probe.kwargs)), argument)
         node = self.graph.call_function(probe.op or self.form.ops[0], args, kwargs)
-        node.meta["val"] = self._eagerly(node, lambda value: value)
+        node.meta["val"] = _eagerly(node, lambda x: x.meta["val"])
         self._calls[node] = probe
         return node
 
@@ -104,33 +125,48 @@ class Trial:
             parts[-1].meta["val"] = value
         return parts
 
-    def _eagerly(self, node: Node, arrange: Arrange) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda x: arrange(x.meta["val"]))
-        return node.target(*args, **kwargs)  # type: ignore[operator]
-
     def difference(self) -> str | None:
         """How the kernels depart from ATen, if they do."""
         if not self.kernels:
             return f"it covers none of its probes: {self.refusals[0]}"
-        inputs = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
-        if self.form.access == Access.WRITE:  # eager has left its result in the target
-            targets = {node.args[0].meta["val"] for node in self._calls}  # type: ignore[union-attr]
-            inputs = [torch.zeros_like(x) if x in targets else x for x in inputs]
+        program = Program(self.wrapper, CompiledGraph("inference", (), ()))
+        inputs = {node: self._make_tensor(*key) for key, node in self._inputs.items()}
+        found = self._difference_on(program, inputs, and_scalar_loop=True)
+        hides = self.dtype in HALF_FLOATS and self._has_several_steps
+        for draw in range(1, _DRAWS if hides and self._make_tensor is probe_tensor else 0):
+            for (spec, dtype, operand, gapped), node in self._inputs.items():
+                finite = dataclasses.replace(spec, values="ordinary")
+                is_hard = spec.values == "hard"
+                inputs[node] = probe_tensor(
+                    finite if is_hard else spec, dtype, 8 * draw + operand, gapped
+                )
+            found = found or self._difference_on(program, inputs, and_scalar_loop=False)
+        return found
+
+    def _difference_on(
+        self, program: Program, inputs: dict[Node, torch.Tensor], *, and_scalar_loop: bool
+    ) -> str | None:
+        own = copy.deepcopy if self.form.access == Access.WRITE else lambda tensor: tensor
         with listening() as heard:
-            results = Program(self.wrapper, CompiledGraph("inference", (), ()))(inputs)
+            results = program([own(inputs[x]) for x in self.graph.find_nodes(op="placeholder")])
         if any(isinstance(decision, KernelDeclined) for decision in heard):
             return "a kernel declined its probe"
         for (node, probe), actual in zip(self._calls.items(), results, strict=True):
-            expected = [node.meta["val"]]
+            expected = [_eagerly(node, lambda x: own(inputs[x]))]
             shapes = [x.shape for x in probe.args if isinstance(x, Sample)]
-            if node in self._by_value and shapes and not any(shapes):
+            if and_scalar_loop and node in self._by_value and shapes and not any(shapes):
                 # The form takes no notice of position, so it must match the scalar loop too.
-                expected.append(self._eagerly(node, _strided))
+                expected.append(_eagerly(node, lambda x: _strided(inputs[x])))
             for wanted in expected:
                 for ours, theirs in zip(actual, _results(wanted), strict=True):
                     if found := _first_difference(ours, theirs):
                         return f"{found} in probe {self.form.probes.index(probe)}"
         return None
+
+
+def _eagerly(node: Node, value_of: Callable[[Node], torch.Tensor]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def _results(value: Any) -> list[torch.Tensor]:

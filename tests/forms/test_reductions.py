@@ -1,0 +1,146 @@
+"""Reductions in ATen's order, across widths, layouts and threads."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, short_name
+from inductor_safe.selfcheck.samples import cancelling
+from tests.fusing import Fused, fused, threads
+
+WIDTHS = [*range(2, 140), 255, 256, 511, 512, 513, 1023, 2047, 2048, 2049, 8191, 8193, 50257]
+
+
+def values(*shape, dtype=torch.float32):
+    return (torch.randn(shape) * 2.0 ** torch.randint(-3, 4, shape)).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+def test_rows_of_every_width(dtype):
+    def fn(x, gain):
+        y = x * gain
+        return (
+            y.sum(1),
+            y.mean(1),
+            y.amax(1),
+            y.argmin(1),
+            y.softmax(1),
+            F.layer_norm(y, y.shape[1:], gain),
+        )
+
+    program = Fused(fn, values(5, 77, dtype=dtype), values(77, dtype=dtype), dynamic=True)
+    assert len(program.kernels) == 1
+    for width in WIDTHS:
+        program.check(values(19, width, dtype=dtype), values(width, dtype=dtype))
+        program.check(cancelling((19, width), 1, dtype), torch.ones(width, dtype=dtype))
+    for width in (5, 31, 197):  # enough elements that a wrong bit survives rounding to 16 bits
+        program.check(values(2_000_000 // width, width, dtype=dtype), values(width, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FULL_FLOATS, ids=short_name)
+def test_norms_of_every_width(dtype):
+    def fn(x):
+        moments = (*torch.var_mean(x, 1), x.std(1, correction=0))
+        return x.norm(dim=1), x.log_softmax(1), x.logsumexp(1), *moments
+
+    program = Fused(fn, values(5, 77, dtype=dtype), dynamic=True)
+    for width in WIDTHS:
+        program.check(values(19, width, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+def test_columns_on_one_to_four_threads(dtype):
+    def fn(x):
+        return (x * 2).sum(1), x[0].sum(0), x[1].mean(0), x.amin(1), (x > 0).sum(1)
+
+    program = Fused(fn, values(3, 5, 77, dtype=dtype), dynamic=True)
+    for count in (1, 2, 3, 4):
+        with threads(count):
+            for columns in (2, 3, 4, 7, 8, 9, 15, 17, 31, 33, 64, 67, 97, 130, 1030, 2100):
+                for outer, rows in ((2, 3), (2, 40000 // columns), (3, 70), (5, 259)):
+                    program.check(cancelling((outer, rows, columns), 1, dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+def test_totals_on_one_to_four_threads(dtype):
+    def fn(x):
+        return (x * 0.25).sum(), x.mean(), x.max(), (x > 9).any(), (x > 0).sum()
+
+    program = Fused(fn, values(77, dtype=dtype), dynamic=True)
+    for count in (1, 2, 3, 4):
+        with threads(count):
+            for length in (2, 7, 33, 1024, 1025, 32767, 32768, 32769, 65537, 200_003, 1_100_001):
+                program.check(cancelling((length,), 0, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=short_name)
+def test_short_rows_and_few_columns(dtype):
+    def fn(x):
+        rows = [x[:, :width].contiguous() for width in range(2, 9)]
+        stacks = [row.view(3, 67, -1) for row in rows[:2]]
+        return [(row.sum(1), row.mean(1), row.float().norm(dim=1)) for row in rows], [
+            s.sum(1) for s in stacks
+        ]
+
+    fused(fn, values(201, 8, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short_name)
+def test_norms_with_and_without_each_parameter(dtype):
+    def fn(x, gain, shift):
+        pairs = ((None, None), (gain, None), (None, shift), (gain, shift))
+        return [F.layer_norm(x, (37,), *pair) for pair in pairs]
+
+    fused(fn, values(9001, 37, dtype=dtype), values(37, dtype=dtype), values(37, dtype=dtype))
+
+
+def test_other_layouts_and_several_dimensions():
+    def fn(x):
+        turned = x.permute(2, 0, 1, 3)
+        rows = (x.sum((2, 3)), turned.sum(-1), x[..., 1:].sum(-1), turned.softmax(-1))
+        return (
+            *rows,
+            x.sum((0, 1)),
+            x.sum((1, 2), keepdim=True),
+            x.amax((0, 3)),
+            x.argmax(1),
+            x.var(1),
+        )
+
+    fused(fn, values(3, 5, 7, 37))
+
+
+def test_a_sum_whose_order_is_not_known_is_left_to_aten():
+    fused(lambda x: (x + 1).sum((0, 2)), values(9, 5, 37), aten_calls=["sum"])
+
+
+def test_an_intermediate_that_only_feeds_reductions_is_not_stored():
+    def fn(x):
+        centred = x - x.mean(1, keepdim=True)
+        return centred.exp().sum(1) / centred.abs().amax(1)
+
+    program = Fused(fn, x := values(50, 300))
+    program.check(x)
+    assert program.program.wrapper.source.count("_empty(") == 1
+
+
+def test_nans_and_infinities():
+    x = values(64, 37)
+    x[torch.rand(64, 37) < 0.02], x[3], x[4, 5] = math.nan, -math.inf, math.inf
+
+    def fn(x):
+        extremes = [(x.amax(d), x.amin(d)) for d in (0, 1)]
+        return extremes, x.max(1), x.argmin(1), x.softmax(1), x.logsumexp(1), x.max()
+
+    fused(fn, x)
+
+
+@pytest.mark.parametrize("reduce", [lambda x: x.amax(1), lambda x: x.amin(0), torch.max])
+def test_a_tie_between_the_two_zeros_is_left_to_aten(reduce):
+    zeros = torch.zeros(300, 200)
+    program = Fused(lambda x: reduce(x * 2), zeros)
+    program.check(zeros)
+    program.check(-zeros)
+    program.check(values(300, 200) * 0, declines=True)

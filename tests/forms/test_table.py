@@ -1,0 +1,42 @@
+"""Every entry of the table, picked up from the table itself."""
+
+import pytest
+import torch
+
+from inductor_safe import selfcheck
+from inductor_safe.forms import BY_NAME
+from inductor_safe.forms.probes import X
+from inductor_safe.forms.table import aten, form
+from inductor_safe.ir.dtypes import ALL, HALF_FLOATS, short_name
+from inductor_safe.plain_eager import plain_eager
+from inductor_safe.selfcheck.trial import probe_tensor
+from tools.sweep_forms import is_pointwise, sweep
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=short_name)
+def test_every_form_gives_atens_bits_on_its_probes(dtype):
+    with plain_eager():
+        verdicts = selfcheck.judge([(f, dtype) for f in BY_NAME.values() if dtype in f.dtypes])
+    assert len(verdicts) > 30
+    assert {f.name: found for (f, _), found in verdicts.items() if isinstance(found, str)} == {}
+
+
+@pytest.mark.parametrize("dtype", HALF_FLOATS, ids=short_name)
+def test_probes_hold_every_16_bit_value(dtype):
+    assert probe_tensor(X, dtype, 0, False).view(torch.int16).unique().numel() == 65536
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.float32, "strided"), (torch.float32, "column"), (torch.bfloat16, "single")],
+    ids=str,
+)
+def test_pointwise_forms_in_other_layouts(dtype, layout):
+    results = dict(sweep([f for f in BY_NAME.values() if is_pointwise(f)], dtype, layout))
+    assert len(results) > 60
+    assert {f.name: difference for f, difference in results.items() if difference} == {}
+
+
+def test_an_op_cannot_have_two_forms():
+    with pytest.raises(ValueError, match="two forms claim"):
+        form(aten.add.Tensor, dtypes=ALL, probes=[], name="another_add")(lambda call, a, b: a)

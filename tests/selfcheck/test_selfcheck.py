@@ -1,0 +1,71 @@
+import dataclasses
+
+import pytest
+import torch
+
+from inductor_safe import environment, selfcheck
+from inductor_safe.decisions import Cause
+from inductor_safe.forms import BY_NAME, BY_OP, variants
+from inductor_safe.forms.primitives import where
+from inductor_safe.forms.table import aten
+from inductor_safe.forms.tails import by_position
+from inductor_safe.selfcheck import search, store
+from tests.fusing import compiled, short_names
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+
+def plant(monkeypatch, op, arithmetic):
+    wrong = dataclasses.replace(BY_OP[op], arithmetic=arithmetic)
+    monkeypatch.setitem(BY_OP, op, wrong)
+    monkeypatch.setitem(BY_NAME, wrong.name, wrong)
+
+
+def loses_negative_zero(call, x):
+    return where(call.read(x) <= 0, 0, call.read(x))
+
+
+def wrong_in_the_tail(call, x):
+    right = where(call.read(x) < 0, 0, call.read(x))
+    return by_position(call, (x,), body=right, tail=loses_negative_zero(call, x))
+
+
+@pytest.mark.parametrize("arithmetic", [loses_negative_zero, wrong_in_the_tail])
+def test_a_wrong_form_is_switched_off_and_says_so(monkeypatch, arithmetic):
+    plant(monkeypatch, aten.relu.default, arithmetic)
+    graph = compiled(lambda x: (x * 2).relu() * 3, torch.full((37,), -0.0))
+    (call,) = graph.aten_calls
+    assert (short_names([call.op]), call.reason.cause) == (["relu"], Cause.SELF_CHECK)
+    assert "0.0 for -0.0" in call.reason.detail
+    assert len(graph.kernels) == 2
+    assert [v.form for v in selfcheck.known_verdicts() if v.variant is None] == ["relu"]
+
+
+def test_the_matching_variant_is_found_when_the_likeliest_is_wrong(monkeypatch):
+    usual = variants.candidates()
+    narrow = dataclasses.replace(usual[0], vector_bytes=128 if usual[0].vector_bytes == 16 else 16)
+    monkeypatch.setattr(search, "candidates", lambda: [narrow, *usual])
+    graph = compiled(lambda x: x.sum(1), torch.randn(9, 999))
+    assert len(graph.kernels) == 1
+    (verdict,) = selfcheck.known_verdicts()
+    assert verdict.variant in usual
+
+
+def test_only_the_graphs_forms_are_checked_and_only_once(monkeypatch):
+    compiled(lambda x: x.neg() * 2, torch.randn(9))
+    checked = [(verdict.form, verdict.dtype) for verdict in selfcheck.known_verdicts()]
+    assert checked == [("mul", "float32"), ("neg", "float32")]
+    monkeypatch.setattr(store, "_in_memory", {})  # as in a new process
+    monkeypatch.setattr(selfcheck, "find_verdicts", None)
+    assert len(compiled(lambda x: (x * 3).neg(), torch.randn(11)).kernels) == 1
+
+
+def test_verdicts_belong_to_one_environment(monkeypatch):
+    here = environment.fingerprint()
+    compiled(lambda x: x.neg(), torch.randn(9))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
+    assert environment.fingerprint() != here
+    assert selfcheck.known_verdicts() == []
