@@ -10,10 +10,13 @@
 #error "inductor_safe kernels must not be built with excess precision"
 #endif
 
-// In ISO mode GCC drops its IEEE claim under -ffp-contract=fast. Clang has no such macro.
 #if defined(__GCC_IEC_559) && __GCC_IEC_559 == 0
-#error "inductor_safe kernels must not be built with fast math or contraction"
+#error "inductor_safe kernels must not be built with fast math"
 #endif
+
+// No macro tells whether contraction is on, so it is switched off here as well as by the flags.
 #ifdef __clang__
 #pragma clang fp contract(off) reassociate(off)
+#else
+#pragma GCC optimize("fp-contract=off", "wrapv", "no-strict-aliasing")
 #endif

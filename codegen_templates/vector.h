@@ -5,12 +5,12 @@
 // widths. That also spares each build the half second that <immintrin.h> takes to parse.
 #pragma once
 
+#include "guard.h"  // first, so that it governs the standard headers too
+
 #include <stdint.h>
 
 #include <type_traits>
 #include <utility>
-
-#include "guard.h"
 
 #define SAFE_INLINE inline __attribute__((always_inline))
 #define SAFE_LAMBDA __attribute__((always_inline))

@@ -86,9 +86,6 @@ def test_a_compiler_that_forces_fast_math_builds_nothing(warm):
     assert "must not be built with fast math" in result.error
 
 
-@pytest.mark.xfail(
-    "clang" not in toolchain.compiler_version(), reason="g++ defines no macro for contraction"
-)
 def test_a_compiler_that_forces_contraction_changes_no_bits(warm):
     warm.forget("*.so")
     assert warm.run(FAULT='set -- "$@" -ffp-contract=fast').exact
