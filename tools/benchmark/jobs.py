@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tools.benchmark import models, workloads
+from tools.benchmark import held_out, models, workloads
 from tools.benchmark.suite import Built, Call, Prepare, Suite, Wrap
 
 SUITES: dict[str, Suite] = {
     "workloads": workloads.WORKLOADS,
+    "held_out": held_out.WORKLOADS,
 }
 
 
