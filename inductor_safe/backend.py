@@ -10,7 +10,8 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_safe import capture, compiler, settings
-from inductor_safe.verification.graphs import is_forward_of, private_copy, run_eagerly
+from inductor_safe.eager_graph import run_eagerly
+from inductor_safe.verification.graphs import is_forward_of, private_copy
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.runtime import CheckedGraph, fall_back_or_raise
 

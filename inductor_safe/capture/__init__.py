@@ -30,7 +30,7 @@ try:
     from inductor_safe.capture.signature import Signature
 
     patches.install()
-except (ImportError, AttributeError, TypeError) as error:
+except (ImportError, AttributeError, KeyError, TypeError) as error:
     _missing_seam = f"torch {torch.__version__}: {error}"
 
 

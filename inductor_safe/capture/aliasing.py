@@ -42,6 +42,13 @@ def source_of(node: Node) -> Node | None:
     return None
 
 
+def owner_of(node: Node) -> Node:
+    """The node that allocated `node`'s memory."""
+    while source := source_of(node):
+        node = source
+    return node
+
+
 class Memory:
     """The nodes of a graph, grouped by the allocation that they live in."""
 

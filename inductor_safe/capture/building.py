@@ -15,7 +15,7 @@ from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Guard, Signature, Values
 from inductor_safe.decisions import CompiledGraph, Role, record
-from inductor_safe.verification.graphs import run_eagerly
+from inductor_safe.eager_graph import run_eagerly
 
 
 class Program(Protocol):

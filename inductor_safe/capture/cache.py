@@ -69,7 +69,9 @@ def _is_self_describing(node: Node, module: GraphModule) -> bool:
         return str(target).startswith("aten.")
     if "<" in getattr(target, "__qualname__", "<"):
         return False
-    return (getattr(target, "__module__", None) or "").partition(".")[0] in _STABLE_PACKAGES
+    # `functools.wraps` copies the name of a module, but not its globals.
+    home = getattr(target, "__globals__", {}).get("__name__") or getattr(target, "__module__", None)
+    return (home or "").partition(".")[0] in _STABLE_PACKAGES
 
 
 @functools.cache

@@ -12,10 +12,12 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from inductor_safe.capture.aliasing import owner_of
 from inductor_safe.capture.eager_calls import record_eager_call
 from inductor_safe.capture.layouts import SYMBOLIC, is_symbolic
 from inductor_safe.capture.plans import Policy
 from inductor_safe.capture.recorder import Recorder
+from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Symbols
 
 log = logging.getLogger("inductor_safe")
@@ -108,9 +110,19 @@ class Interceptor(TorchFunctionMode):
             self.recorder.forget_after(last)
         return record_eager_call(self.recorder, name, func, args, kwargs, one_node=False)
 
+    def _require_known_offset(self, node: Node) -> None:
+        """The derivative subtracts the operand's own offset, which a trace takes to be zero."""
+        operand = node.all_input_nodes[0]
+        has_offset = len(node.args) > 3 or node.kwargs.get("storage_offset") is not None
+        is_differentiated = self.recorder.tensor_of[node].grad_fn is not None
+        if has_offset and is_differentiated and owner_of(operand).op == "placeholder":
+            raise Untraceable("it differentiates as_strided of an input, with a storage offset")
+
     def _differs_when_traced(self, node: Node) -> bool:
         if node.target in _DECOMPOSITIONS:
             return True
+        if node.target is aten.as_strided.default:
+            self._require_known_offset(node)
         # Some torch versions turn a symbolic exponent into a tensor to differentiate the power.
         has_varying_power = node.target in _SCALAR_POWERS and len(node.all_input_nodes) > 1
         is_suspect = has_varying_power or node.target in _TRACED_DERIVATIVE_DIFFERS

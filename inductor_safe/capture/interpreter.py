@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
+from inductor_safe.capture.aliasing import owner_of, writes
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.decisions import SourceLine
+from inductor_safe.eager_graph import as_reentrant_operands
 
 # Their effects, or their answers, are not ATen calls.
 _UNRECORDABLE = frozenset(
@@ -71,7 +73,7 @@ class GraphRunner(Interpreter):
         if name in _UNRECORDABLE:
             raise Untraceable(f"it calls {name}")
         if name == "tag_activation_checkpoint":
-            return self._checkpoint(*args, reentrant=bool(kwargs.get("use_reentrant")))
+            return self._checkpoint(args[0], args[1:], kwargs)
         if name == "invoke_subgraph":
             return self._inline(args[0], args[2:])
         if name == "_enter_inference_mode":
@@ -90,14 +92,21 @@ class GraphRunner(Interpreter):
     def _inline(self, body: GraphModule, args: Any) -> Any:
         return GraphRunner(body, self.recorder, self.provenance, self.floats).run(*args)
 
-    def _checkpoint(self, body: GraphModule, *args: Any, reentrant: bool) -> Any:
-        if reentrant:
-            # Eager runs a backward pass of its own, which sums each operand's addends first.
-            args = tuple(a.view_as(a) if getattr(a, "requires_grad", False) else a for a in args)
-        outer = self.recorder.meta.get("checkpointed", False)
-        self.recorder.meta["checkpointed"] = True
+    def _checkpoint(self, body: GraphModule, args: Any, options: Any) -> Any:
+        recorder = self.recorder
+        if options.get("use_reentrant"):
+            args = as_reentrant_operands(args)
+        last, draws = recorder.last_node(), recorder.random_calls
+        outer = recorder.meta.get("checkpointed", False)
+        recorder.meta["checkpointed"] = True
         result = self._inline(body, args)
-        self.recorder.meta["checkpointed"] = outer
+        recorder.meta["checkpointed"] = outer
+        if any(getattr(value, "grad_fn", None) for value in tree_leaves(result)):
+            # Eager runs the body a second time, with all of its effects.
+            if recorder.random_calls > draws and not options.get("preserve_rng_state", True):
+                raise Untraceable("a checkpoint draws other random numbers when it is repeated")
+            if _writes_to_older_memory(set(recorder.nodes_after(last))):
+                raise Untraceable("a checkpoint writes to a tensor again when it is repeated")
         return result
 
     def _enter_inference_mode(self, enabled: bool) -> tuple[bool, bool]:
@@ -106,6 +115,11 @@ class GraphRunner(Interpreter):
         self.recorder.meta["inference"] = enabled
         torch._C._set_grad_enabled(not enabled)
         return before
+
+
+def _writes_to_older_memory(nodes: set[Node]) -> bool:
+    written = [target for node in nodes for target in writes(node)]
+    return any(owner_of(target) not in nodes for target in written)
 
 
 def _is_scalar_code(args: Any, kwargs: Any, result: Any) -> bool:

@@ -7,7 +7,7 @@ That is right for any view and any overlap, which general functionalization is n
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -123,10 +123,25 @@ def _write_back(node: Node, memory: Memory) -> None:
             user.replace_input_with(node, copy)
 
 
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
+
+
+def _may_raise(node: Node) -> bool:
+    if node.op != "call_function" or node.meta.get("writes_back") or is_view(node):
+        return False
+    # Of the elementwise ops, only those on integers look at values: they refuse to divide by zero.
+    is_float = isinstance(node.meta["val"], Tensor) and node.meta["val"].is_floating_point()
+    return not (is_float and torch.Tag.pointwise in getattr(node.target, "tags", ()))
+
+
 def _is_overwritten_unread(copy: Node, update: Node, memory: Memory) -> bool:
     if not copy.meta.get("writes_back") or list(copy.users) != [update]:
         return False
     start, end = memory.position[copy], memory.position[update]
+    if any(map(_may_raise, _between(copy, update))):
+        return False  # The caller who catches the error sees the earlier write.
     return not any(
         start < memory.position[user] < end
         for member in memory.members[memory.owner[copy]]

@@ -17,11 +17,13 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from inductor_safe.capture.aliasing import Memory, is_view
+from inductor_safe.capture.aliasing import Memory, is_view, source_of
 from inductor_safe.capture.edges import Tape, target_of
-from inductor_safe.capture.layouts import SYMBOLIC
+from inductor_safe.capture.layouts import SYMBOLIC, hints
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,13 @@ class Assembly:
         return tuple(map(fetch, self.outputs))
 
 
+def _is_sealed(tensor: Tensor) -> bool:
+    autograd = torch._C._autograd
+    return (
+        tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+    )
+
+
 class OutputPlan:
     def __init__(self, recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._recorder = recorder
@@ -88,6 +97,7 @@ class OutputPlan:
             for index, value in enumerate(inputs)
             if isinstance(value, Tensor)
         }
+        self._hides_views = any(getattr(value, "requires_grad", False) for value in inputs)
         self._views: dict[Node, View] = {}
         self._retaken: list[Tensor] = []
         self.results: list[Node] = []
@@ -95,6 +105,8 @@ class OutputPlan:
         self.root_tensors: list[Tensor] = []
         differentiable = {id(v): v for v in outputs if getattr(v, "grad_fn", None) is not None}
         self._sharers = Counter(self._owner(tensor) for tensor in differentiable.values())
+        tensors = {id(v): v for v in outputs if isinstance(v, Tensor)}
+        self._holders = Counter(self._owner(tensor) for tensor in tensors.values())
         placed = tuple(self._place(value, index) for index, value in enumerate(outputs))
         # Views are taken in eager's order, which is the order of their addends.
         order = sorted(self._views, key=self._memory.position.__getitem__)
@@ -136,27 +148,50 @@ class OutputPlan:
             # The recorder leaves out `detach`, which shows only here.
             home = self._recorder.tensor_of.get(self._owner(tensor), tensor)
             was_detached = home.requires_grad and not tensor.requires_grad
-            if was_detached or self._recorder.tensor_of[node] is not tensor:
-                node = self._recorder.emit(torch.ops.aten.detach.default, (tensor,), {}, tensor)
+            # The caller may write a differentiable value to it, which autograd forbids for a
+            # view that is made in a custom node, or with gradients off.
+            is_open_view = self._hides_views and tensor._is_view() and not _is_sealed(tensor)
+            if is_open_view and not was_detached and self._can_retake(node, tensor._base):
+                owner = self._owner(tensor)
+                if owner.op == "placeholder" or self._holders[owner] > 1:
+                    return self._retake(node, tensor._base, output)
+            if is_open_view or was_detached or self._recorder.tensor_of[node] is not tensor:
+                node = self._recorder.emit(aten.detach.default, (tensor,), {}, tensor)
             return self._result(node)
         owner = self._owner(tensor)
         is_shared = owner.op != "call_function" or self._sharers[owner] > 1
         # Eager forbids writes to the views that `split` and its kin make. So does a custom node.
-        is_sealed = tensor._is_view() and (
-            torch._C._autograd._get_creation_meta(tensor) != torch._C._autograd.CreationMeta.DEFAULT
-        )
+        is_sealed = _is_sealed(tensor)
         if is_shared and tensor._is_view() and not is_sealed:
+            if not self._can_retake(node, tensor._base):
+                raise Untraceable("it returns a view that it wrote to, and that needs a gradient")
             self._retaken.append(tensor)
             return self._retake(node, tensor._base, output)
         self.roots.append(Root(len(self.results), output, is_base, is_sealed))
         self.root_tensors.append(tensor)
         return self._result(node)
 
+    def _stands_for(self, node: Node, base: Tensor) -> bool:
+        # A factory function returns a detached alias of the tensor that was recorded.
+        version: Node | None = self._recorder.node_of(base)
+        while version is not None and version is not node:
+            is_same = version.target is aten.detach.default or not is_view(version)
+            version = source_of(version) if is_same else None
+        return version is node or self._recorder.tensor_of[node] is base
+
+    def _can_retake(self, node: Node, base: Any) -> bool:
+        while not self._stands_for(node, base):
+            if not is_view(node) or not isinstance(node.target, OpOverload):
+                return False
+            node = node.all_input_nodes[0]
+        # The base may have changed its shape in place since the view was taken.
+        then = node.meta["val"]
+        return hints((*then.shape, *then.stride())) == hints((*base.shape, *base.stride()))
+
     def _retake(self, node: Node, base: Any, output: int) -> Any:
-        if self._recorder.tensor_of[node] is base:
+        if self._stands_for(node, base):
             return self._place(base, output, is_base=True)
-        if not is_view(node) or not isinstance(node.target, OpOverload):
-            raise Untraceable("it returns a view that it wrote to, and that needs a gradient")
+        assert isinstance(node.target, OpOverload)
         if node not in self._views:
             source = self._retake(node.all_input_nodes[0], base, output)
             args, kwargs = map_arg((node.args[1:], node.kwargs), self._result)

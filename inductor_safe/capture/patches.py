@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,7 @@ _USED_AT_RUN_TIME = (
     "_C._FunctionBase.maybe_clear_saved_tensors",
     "_C._are_functorch_transforms_active",
     "_C._autograd._get_current_graph_task_keep_graph",
+    "_C._autograd._top_saved_tensors_default_hooks",
     "_C._get_mkldnn_enabled",
     "_C._has_storage",
     "autograd.forward_ad._current_level",
@@ -61,6 +63,11 @@ def _break_graph(what: str, why: str) -> None:
     torch._dynamo.exc.unimplemented(
         gb_type=f"inductor_safe leaves {what} to eager", context="", explanation=why, hints=[]
     )
+
+
+def _may_break_graph() -> bool:
+    translator = _our_translator.get()
+    return translator is not None and not translator.one_graph
 
 
 def _configure_dynamo() -> None:
@@ -134,13 +141,70 @@ def _leave_optimizers_to_eager() -> None:
     _wrap(InliningInstructionTranslator, "check_inlineable", check_inlineable)
 
 
+def _leave_reentrant_checkpoints_to_eager() -> None:
+    """Their own backward pass adds to `.grad` at once, and only if an argument has a gradient."""
+    from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+
+    def call(original: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        if _may_break_graph() and torch.is_grad_enabled():
+            given = kwargs.get("use_reentrant")
+            if given is None or given.as_python_constant() is not False:
+                _break_graph("a reentrant checkpoint", "Traced, it gives other gradients.")
+        return original(variable, translator, args, kwargs)
+
+    _wrap(CheckpointHigherOrderVariable, "call_function", call)
+
+
+def _keep_the_encoders_fast_path() -> None:
+    """Given a padding mask, `nn.TransformerEncoder` leaves out the padding unless it is traced."""
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    original = handlers[torch.compiler.is_compiling]
+    encoder_code = torch.nn.TransformerEncoder.forward.__code__
+
+    @functools.wraps(original)
+    def handle(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        if _may_break_graph() and translator.f_code is encoder_code:
+            _break_graph("an encoder's padding mask", "Traced, it takes another branch.")
+        return original(variable, translator, *args, **kwargs)
+
+    handlers[torch.compiler.is_compiling] = handle
+
+
+def _signs_of_zeros(value: Any) -> list[float]:
+    if isinstance(value, float):
+        return [] if value else [math.copysign(1, value)]
+    parts = (value.real, value.imag) if isinstance(value, complex) else value
+    if isinstance(parts, tuple | list):
+        return [sign for part in parts for sign in _signs_of_zeros(part)]
+    return []
+
+
+def _tell_the_zeros_apart() -> None:
+    """Dynamo guards a constant with `==`, so code made for 0.0 would serve -0.0."""
+    from torch._dynamo.guards import GuardBuilder
+
+    def equals_match(original: Any, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+        original(builder, guard, *args, **kwargs)
+        if not _is_ours(getattr(builder.check_fn_manager.output_graph, "compiler_fn", None)):
+            return
+        if signs := _signs_of_zeros(builder.get(guard)):
+            builder.get_guard_manager(guard).add_lambda_guard(
+                lambda value: _signs_of_zeros(value) == signs,
+                [f"the zeros in {guard.name} have the signs {signs}"],
+                guard.user_stack,
+            )
+
+    _wrap(GuardBuilder, "EQUALS_MATCH", equals_match)
+
+
 def _let_eager_judge_errors() -> None:
     """When a fake kernel refuses a call, break the graph, so that eager raises or accepts."""
     from torch._dynamo import utils
 
     def run_node(original: Any, *args: Any, **kwargs: Any) -> Any:
-        translator = _our_translator.get()
-        if not translator or translator.one_graph:
+        if not _may_break_graph():
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
@@ -185,13 +249,16 @@ PATCHES = (
     _configure_dynamo,
     _keep_functions_whole,
     _leave_optimizers_to_eager,
+    _leave_reentrant_checkpoints_to_eager,
+    _keep_the_encoders_fast_path,
+    _tell_the_zeros_apart,
     _let_eager_judge_errors,
     _prefer_cpp_composites,
 )
 
 
 def install() -> None:
-    """Apply the patches. Raises ImportError, AttributeError or TypeError if a seam has moved."""
+    """Apply the patches. A seam that has moved raises an import, lookup or type error."""
     for name in _USED_AT_RUN_TIME:
         operator.attrgetter(name)(torch)
     for patch in PATCHES:

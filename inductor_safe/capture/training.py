@@ -58,6 +58,13 @@ class TrainingVariant(Variant):
         self._compiles_more = True
         self._repeat_was_recorded = False
 
+    def why_eager(self, args: Sequence[Any]) -> str | None:
+        # A hook may compress what it is given, and eager saves other tensors than a graph does.
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if hooks is not None and not _keeps_values(hooks[0]):
+            return "in some calls a saved-tensor hook may change what it saves"
+        return super().why_eager(args)
+
     def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:
         edges = [inputs[index] for index in self.edges]
         if self.request.ambient.grad_enabled:
@@ -178,6 +185,11 @@ class CompiledRegion(torch.autograd.Function):
         with torch._C._DisableAutocast():
             addends = program(operands)
         return (None, *addends, *[None] * len(variant.cast_weights))
+
+
+def _keeps_values(pack: Any) -> bool:
+    home = getattr(pack, "__module__", None)
+    return pack is Tensor.detach or home in ("torch.utils.checkpoint", "torch.autograd.graph")
 
 
 def _is_plain(gradient: Tensor) -> bool:

@@ -35,14 +35,20 @@ class Variant:
         )
         in_order = tuple(map(Result, range(plan.result_count)))
         self._needs_assembly = plan.assembly.outputs != in_order
-        self._overlap_was_recorded = False
+        self._recorded: set[str] = set()
+
+    def why_eager(self, args: Sequence[Any]) -> str | None:
+        """Why the program does not serve this one call."""
+        if self.plan.written and self._writes_to_shared_memory(args):
+            return "in some calls it writes to an input that overlaps another"
+        return None
 
     def __call__(self, args: Sequence[Any], values: Values) -> Any:
         plan = self.plan
-        if plan.written and self._writes_to_shared_memory(args):
-            if not self._overlap_was_recorded:
-                self._overlap_was_recorded = True
-                Untraceable("in some calls it writes to an input that overlaps another").record()
+        if why := self.why_eager(args):
+            if why not in self._recorded:
+                self._recorded.add(why)
+                Untraceable(why).record()
             return self.builder.eager(*args)
         inputs = args
         if self._cast_slots:
@@ -84,7 +90,10 @@ class Variant:
     def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
         """Dynamo does not guard on aliasing, and the trace took the inputs to be separate."""
         homes = [_storage_address(args[index]) for index in self._tensors]
-        if len(set(homes)) == len(homes):
+        # Memory that is shared with NumPy, or borrowed, may stand behind several storages.
+        if len(set(homes)) == len(homes) and all(
+            args[index].untyped_storage().resizable() for index in self.plan.written
+        ):
             return False
         spans = sorted((*_span(args[i]), i in self.plan.written) for i in self._tensors)
         end_of_any = end_of_written = 0

@@ -13,15 +13,14 @@ from torch._dynamo import lookup_backend
 from torch.fx import GraphModule
 
 from inductor_safe import settings
+from inductor_safe.eager_graph import copy_graph, run_eagerly
 from inductor_safe.errors import SettingError
 from inductor_safe.verification.graphs import (
     Compiled,
     Compiler,
-    copy_graph,
     is_forward_of,
     new_caller,
     private_copy,
-    run_eagerly,
 )
 from inductor_safe.verification.judge import Judge, log_progress
 from inductor_safe.verification.locator import Progress

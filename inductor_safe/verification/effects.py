@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -160,6 +161,8 @@ def _schemas(target: Any) -> list[Any]:
 def _home(target: Any) -> str:
     if schemas := _schemas(target):
         return schemas[0].name.partition("::")[0]
+    if isinstance(target, FunctionType):  # `functools.wraps` copies `__module__`
+        return str(target.__globals__.get("__name__"))
     owner = getattr(target, "__objclass__", target)
     return getattr(owner, "__module__", None) or type(target).__module__
 

@@ -1,55 +1,29 @@
-"""Copies of Dynamo's graphs, and the two ways to run them: eagerly and compiled."""
+"""Copies of Dynamo's graphs that are made for checking, and how to compile one alone."""
 
 from __future__ import annotations
 
 import builtins
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-import torch.utils.checkpoint
 from torch import Tensor
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from inductor_safe.eager_graph import copy_graph
 from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import (
-    all_nodes,
     bytes_of,
     is_uninitialised,
     mark_written,
-    op_name,
 )
 from inductor_safe.verification.places import input_name
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any]], Compiled]
-
-# The rest of a node's meta belongs to the compilation that made it.
-_LASTING_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "written", "input_name")
-
-
-def copy_node(graph: Graph, node: Node, operand: Callable[[Node], Any]) -> Node:
-    copy = graph.node_copy(node, operand)
-    copy.type = None
-    copy.meta = {key: node.meta[key] for key in _LASTING_META if key in node.meta}
-    return copy
-
-
-def copy_graph(source: GraphModule) -> GraphModule:
-    graph, copies, held = Graph(), dict[Node, Node](), {}
-    for node in source.graph.nodes:
-        copies[node] = copy_node(graph, node, copies.__getitem__)
-        if node.op in ("get_attr", "call_module"):
-            value = operator.attrgetter(node.target)(source)
-            held[node.target] = copy_graph(value) if isinstance(value, GraphModule) else value
-    copy = GraphModule(held, graph)
-    copy.meta.update({k: v for k, v in source.meta.items() if k == "_checkpoint_context_fn"})
-    return copy
 
 
 def private_copy(graph: GraphModule) -> GraphModule:
@@ -60,28 +34,6 @@ def private_copy(graph: GraphModule) -> GraphModule:
         node.meta["input_name"] = name if (name := input_name(node)) not in names else node.name
         names.add(name)
     return copy_graph(graph)
-
-
-def _checkpoint(body: GraphModule, *args: Any, **_: Any) -> Any:
-    return torch.utils.checkpoint.checkpoint(run_eagerly(body), *args, use_reentrant=False)
-
-
-def eager_target(node: Node) -> Any:
-    # Dynamo's own checkpoint is meant to be traced: when run, it redraws random numbers.
-    return _checkpoint if op_name(node) == "tag_activation_checkpoint" else node.target
-
-
-def run_eagerly(graph: GraphModule) -> Compiled:
-    """A callable that does what the code behind `graph` does without `torch.compile`."""
-    if all(eager_target(node) is node.target for node in all_nodes(graph)):
-        return graph.forward
-    graph = copy_graph(graph)
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            for node in module.graph.nodes:
-                node.target = eager_target(node)
-            module.recompile()
-    return graph.forward
 
 
 def _fill(tensor: Tensor, byte: int) -> Tensor:

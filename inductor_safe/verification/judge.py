@@ -11,6 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from inductor_safe.decisions import log
+from inductor_safe.eager_graph import run_eagerly
 from inductor_safe.verification import graphs
 from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import all_nodes, is_uninitialised, op_name
@@ -50,7 +51,7 @@ class Judge:
     ) -> tuple[GraphReport, Observation]:
         """The verdict on one call, and what eager made of it."""
         source = first_source_line(graph)
-        eager = graphs.run_eagerly(graph)
+        eager = run_eagerly(graph)
         expected, actual = observe(eager, call), observe(compiled, call)
         if actual.generator != expected.generator:
             # The first compiled run is long, and another thread may have drawn during it.
@@ -113,7 +114,7 @@ def _unsteady_labels(graph: GraphModule, call: Call, expected: Observation) -> s
     if any(map(is_uninitialised, all_nodes(graph))):
         # The allocator often hands out the same leftovers twice, so they are made to differ.
         repeats = [graphs.with_filled_memory(graph, byte) for byte in (0x00, 0x41, 0xFF)]
-    runs = (observe(graphs.run_eagerly(repeat), call) for repeat in repeats)
+    runs = (observe(run_eagerly(repeat), call) for repeat in repeats)
     return {difference.where for run in runs for difference in compare(run, expected)}
 
 

@@ -16,10 +16,11 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from inductor_safe.eager_graph import run_eagerly
 from inductor_safe.verification.call import Call, Modes
 from inductor_safe.verification.difference import Difference
 from inductor_safe.verification.effects import op_name
-from inductor_safe.verification.graphs import Compiler, compile_alone, run_eagerly
+from inductor_safe.verification.graphs import Compiler, compile_alone
 from inductor_safe.verification.observation import (
     compare_backward,
     compare_forward,

@@ -148,13 +148,9 @@ def compare_backward(actual: Observation, expected: Observation) -> list[Differe
         return []
     if actual.backward_error:
         return _compare_errors("the backward pass", actual.backward_error, None)
-    got, want = {}, {}
-    for label in {**expected.gradients, **actual.gradients}:
-        pair = actual.gradients.get(label), expected.gradients.get(label)
-        # No gradient and a gradient of zeros are the same gradient.
-        if all(g is not None for g in pair) or any(g is not None and g.any() for g in pair):
-            got[label], want[label] = pair
-    return compare_leaves(got, want)
+    labels = {**expected.gradients, **actual.gradients}
+    got, want = ({label: s.gradients.get(label) for label in labels} for s in (actual, expected))
+    return compare_leaves(got, want, strides=True)
 
 
 def compare(actual: Observation, expected: Observation) -> list[Difference]:

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from inductor_safe.eager_graph import copy_node, eager_target
 from inductor_safe.verification.call import Call, Modes
 from inductor_safe.verification.effects import flatten, is_plain, is_uninitialised
-from inductor_safe.verification.graphs import copy_node, eager_target, outputs_of
+from inductor_safe.verification.graphs import outputs_of
 from inductor_safe.verification.observation import (
     gradient_label,
     input_label,

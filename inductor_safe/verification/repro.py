@@ -17,9 +17,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx import GraphModule
 
+from inductor_safe.eager_graph import copy_graph, run_eagerly
 from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import op_name
-from inductor_safe.verification.graphs import copy_graph, run_eagerly
 from inductor_safe.verification.observation import observe
 from inductor_safe.verification.standins import StandIns
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from inductor_safe.decisions import Cause, EagerGraph, Reason, log, record
+from inductor_safe.eager_graph import run_eagerly
 from inductor_safe.errors import MismatchError, MismatchWarning
 from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import tensors_in, why_inputs_are_unfit, why_not_repeatable
-from inductor_safe.verification.graphs import Compiled, run_eagerly
+from inductor_safe.verification.graphs import Compiled
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.observation import gradient_label, observe
 from inductor_safe.verification.places import first_source_line

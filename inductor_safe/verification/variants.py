@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from inductor_safe.eager_graph import copy_node
 from inductor_safe.verification.call import Call
 from inductor_safe.verification.effects import is_plain
-from inductor_safe.verification.graphs import copy_node, outputs_of
+from inductor_safe.verification.graphs import outputs_of
 
 
 @dataclass(frozen=True)

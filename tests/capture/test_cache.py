@@ -1,5 +1,7 @@
 """Warm starts."""
 
+import functools
+
 import pytest
 import torch
 
@@ -88,6 +90,16 @@ def test_a_folder_that_cannot_be_written(folder, monkeypatch):
 
 def test_a_graph_that_calls_user_code_is_not_kept(folder):
     @torch.compiler.allow_in_graph
+    def users(x):
+        return x.detach().sin()
+
+    start(lambda x: users(x), (9,))
+    assert not list(folder.rglob("*.pickle"))
+
+
+def test_user_code_under_the_name_of_a_torch_function_is_not_kept(folder):
+    @torch.compiler.allow_in_graph
+    @functools.wraps(torch.nn.functional.relu)
     def users(x):
         return x.detach().sin()
 

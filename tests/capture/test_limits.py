@@ -1,10 +1,12 @@
 """The limits in docs/promise.md. Each fails when compiled, and passes with the way out."""
 
 import contextlib
+import warnings
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import compiled, leaf
@@ -86,7 +88,47 @@ def float64_scalar_read_twice_under_fullgraph(wrap):
     return program(torch.ones(3), torch.tensor(0.5, dtype=torch.float64))
 
 
+def hook_before_an_unused_output(wrap):
+    x, y, fired = leaf(9), leaf(9), []
+    y.register_hook(fired.append)
+    wrap(lambda x, y: (x.sin(), y.sin()))(x, y)[0].sum().backward()
+    return fired
+
+
+def error_caught_inside_the_function(wrap):
+    def program(x):
+        try:
+            return torch.linalg.cholesky(x)
+        except RuntimeError:
+            return x
+
+    return wrap(program)(-torch.eye(3))
+
+
+def python_state_behind_allow_in_graph(wrap):
+    factors = [2]
+    scale = torch.compiler.allow_in_graph(lambda x: x * factors[-1])
+    program = wrap(lambda x: scale(x))
+    program(torch.ones(3))
+    factors.append(3)
+    return program(torch.ones(3))
+
+
+def reentrant_checkpoint_under_fullgraph(wrap):
+    weight = leaf(3)
+    program = wrap(
+        lambda x: checkpoint(lambda t: t * weight, x, use_reentrant=True), fullgraph=True
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        return program(torch.ones(3)).requires_grad
+
+
 LIMITS = [
+    hook_before_an_unused_output,
+    error_caught_inside_the_function,
+    python_state_behind_allow_in_graph,
+    reentrant_checkpoint_under_fullgraph,
     float64_scalar_read_twice_under_fullgraph,
     weight_shared_across_a_break_in_the_functions_own_autocast,
     unused_index_out_of_range,

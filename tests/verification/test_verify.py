@@ -202,3 +202,29 @@ def test_bad_arguments_are_named():
         verify(wave, (x,), options={"freezing": True})
     with pytest.raises(ValueError, match="not initialised"):
         verify(nn.LazyLinear(2), (x,))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kind"),
+    [
+        (lambda x, y: (x, y * 0), "type or shape"),
+        (lambda x, y: (x.T.contiguous().T, None), "strides"),
+    ],
+    ids=["zeros for None", "strides"],
+)
+def test_gradients_with_equal_values_can_differ(spoil, kind):
+    class Spoiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return x + y.detach()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return spoil(gradient, gradient)
+
+    def backend(graph, inputs):
+        return lambda x, y: (Spoiled.apply(x, y),)
+
+    args = [torch.ones(2, 3, requires_grad=True) for _ in range(2)]
+    report = verify(lambda x, y: x * 1 + y.detach(), args, backend=backend, order=False)
+    assert [difference.kind.value for difference in report.differences] == [kind]
