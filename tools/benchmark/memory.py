@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tools.benchmark.suite import Built, Call
 
 def peak_bytes(call: Call) -> int:
     """The most that torch's allocator holds for one call, results included and inputs not."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each start and stop prints a line
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

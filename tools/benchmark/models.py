@@ -73,7 +73,7 @@ def decoding(name: str, layers: int | None = None) -> Prepare:
     model, prompt = _load(name, layers), _tokens(1)
 
     def next_logits(token: Tensor, cache: Any) -> Tensor:
-        return model(token, past_key_values=cache, use_cache=True).logits
+        return model(token, cache=cache, use_cache=True).logits
 
     @torch.no_grad()
     def prepare(wrap: Wrap) -> Call:
