@@ -13,6 +13,7 @@ import torch
 import torch._dynamo
 from torch._C import DispatchKey
 
+from inductor_safe.capture.layouts import SYMBOLIC
 from inductor_safe.capture.recorder import is_recording
 
 # Dynamo's translator of the frame being compiled, if it is being compiled for us.
@@ -109,7 +110,8 @@ def _keep_functions_whole() -> None:
         return handle
 
     handlers = TorchInGraphFunctionVariable._get_handlers()
-    for function in (torch.addcdiv, torch._foreach_lerp_, torch._foreach_pow, torch.full):
+    rewritten = (torch.addcdiv, torch._foreach_lerp_, torch._foreach_pow, torch.full, math.radians)
+    for function in rewritten:
         if function in handlers:
             handlers[function] = gated(handlers[function])
 
@@ -199,6 +201,50 @@ def _tell_the_zeros_apart() -> None:
     _wrap(GuardBuilder, "EQUALS_MATCH", equals_match)
 
 
+def _keep_builtin_min_and_max() -> None:
+    """They pick one operand. Dynamo's forms promote, spread NaN and split a tie's gradient."""
+    from torch._dynamo.variables import BuiltinVariable, SymNodeVariable, TensorVariable
+
+    def is_rewritten(operands: Any) -> bool:
+        if any(isinstance(value, SymNodeVariable) for value in operands):
+            return len({value.python_type() for value in operands if value is not None}) > 1
+        return any(isinstance(value, TensorVariable) for value in operands)
+
+    def pick(original: Any, builtin: Any, translator: Any, *operands: Any) -> Any:
+        if _may_break_graph() and is_rewritten(operands):
+            _break_graph("min or max", "Traced, it has another type and gradient.")
+        return original(builtin, translator, *operands)
+
+    _wrap(BuiltinVariable, "_call_min_max_binary", pick)
+
+
+def _keep_float_arithmetic() -> None:
+    """While it adds assertions, Dynamo merges what sympy finds equal, such as `a + b - a` and `b`.
+
+    It passes over a node that has no example value.
+    """
+    from torch._dynamo import output_graph
+
+    def insert_asserts(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        hidden: dict[Any, Any] = {}
+        floats: set[Any] = set()
+        for node in module.graph.nodes if _our_translator.get() else ():
+            value = node.meta.get("example_value")
+            if not isinstance(value, SYMBOLIC):
+                continue
+            if floats.intersection(node.all_input_nodes) and not node.meta.get("unbacked_bindings"):
+                hidden[node] = node.meta.pop("example_value")
+            if node in hidden or isinstance(value, torch.SymFloat):
+                floats.add(node)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            for node, value in hidden.items():
+                node.meta["example_value"] = value
+
+    _wrap(output_graph, "insert_deferred_runtime_asserts", insert_asserts)
+
+
 def _let_eager_judge_errors() -> None:
     """When a fake kernel refuses a call, break the graph, so that eager raises or accepts."""
     from torch._dynamo import utils
@@ -252,6 +298,8 @@ PATCHES = (
     _leave_reentrant_checkpoints_to_eager,
     _keep_the_encoders_fast_path,
     _tell_the_zeros_apart,
+    _keep_builtin_min_and_max,
+    _keep_float_arithmetic,
     _let_eager_judge_errors,
     _prefer_cpp_composites,
 )

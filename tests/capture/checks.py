@@ -35,7 +35,7 @@ def compiled(function, **options):
 def assert_same_in_both(run):
     """`run(wrap)` does something with `wrap(function)`, and returns tensors."""
     torch.manual_seed(0)
-    expected = run(lambda function: function)
+    expected = run(lambda function, **_: function)
     torch.manual_seed(0)
     with listening() as heard:
         actual = run(compiled)

@@ -124,7 +124,18 @@ def reentrant_checkpoint_under_fullgraph(wrap):
         return program(torch.ones(3)).requires_grad
 
 
+def branch_on_floats_that_cancel(wrap):
+    program = wrap(lambda x, a, b: x + 1 if a + b - a == b else x, dynamic=True)
+    return program(torch.ones(1), 0.3, 1e-9)
+
+
+def builtin_max_under_fullgraph(wrap):
+    return wrap(lambda a, b: max(a, b), fullgraph=True)(torch.ones(()), torch.tensor(torch.nan))
+
+
 LIMITS = [
+    branch_on_floats_that_cancel,
+    builtin_max_under_fullgraph,
     hook_before_an_unused_output,
     error_caught_inside_the_function,
     python_state_behind_allow_in_graph,
@@ -151,9 +162,10 @@ def check(limit, context):
         assert_same_bits(limit(compiled), expected)
 
 
-@pytest.mark.xfail(strict=True, raises=(AssertionError, RuntimeError))
 @pytest.mark.parametrize("limit", LIMITS)
-def test_compiled(limit):
+def test_compiled(limit, request):
+    if limit is not float64_scalar_read_twice_under_fullgraph or torch.__version__ < "2.14":
+        request.applymarker(pytest.mark.xfail(strict=True, raises=(AssertionError, RuntimeError)))
     check(limit, contextlib.nullcontext)
 
 

@@ -1,5 +1,7 @@
 """What the code around a graph does with its inputs and outputs."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,27 @@ def the_other_zero(wrap):
     fill = wrap(lambda x, pair: x * pair[1])
     ones = torch.ones(3)
     return [(scale(ones, zero), fill(ones, (1, zero))) for zero in (0.0, -0.0, 0.0)]
+
+
+def floats_that_are_equal_only_on_paper(wrap):
+    program = wrap(lambda x, a, b: (x * (a + b - a), x * (a + 1e16 - 1e16)), dynamic=True)
+    return program(torch.ones(1, dtype=torch.float64), 0.3, 1e-9)
+
+
+def builtin_min_and_max(wrap):
+    a, b = (torch.ones((), requires_grad=True) for _ in range(2))
+    program = wrap(lambda a, b, nan: (max(a, b) * 2, min(a * 2, nan), max(a + b, 3.5)))
+    results = program(a, b, torch.tensor(torch.nan))
+    return results, torch.autograd.grad(results[0], (a, b), allow_unused=True)
+
+
+def builtin_min_of_a_float_and_an_int(wrap):
+    program = wrap(lambda x, factor: x * min(factor, 2), dynamic=True)
+    return [program(torch.arange(3), factor) for factor in (0.5, 3.5)]
+
+
+def radians_of_a_tensor(wrap):
+    return wrap(lambda x: x.double() * math.radians(x[0]))(torch.rand(3))
 
 
 def write_through_a_view_of_another_output(wrap):
@@ -64,6 +87,10 @@ def lossless_saved_tensor_hooks(wrap):
     "run",
     [
         the_other_zero,
+        floats_that_are_equal_only_on_paper,
+        builtin_min_and_max,
+        builtin_min_of_a_float_and_an_int,
+        radians_of_a_tensor,
         write_through_a_view_of_another_output,
         write_through_a_view_of_an_input,
         write_to_a_lone_view,
