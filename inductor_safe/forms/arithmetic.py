@@ -31,7 +31,9 @@ def _scaled_sum(call: Call, a: Argument, b: Argument, alpha: Scalar, negate: boo
         return x | (y & call.scalar(alpha))
     if alpha == 1:
         return x - y if negate else x + y
-    scale = -call.scalar(alpha) if negate else call.scalar(alpha)
+    scale = call.scalar(alpha)
+    if negate:  # ATen negates alpha as it was given, and a whole zero has no sign
+        scale = -scale if call.is_float(alpha) else 0 - scale
     body = call.multiply_add(y.wide, scale.wide, x.wide).to(call.dtype)
     if call.dtype in HALF_FLOATS:  # the scalar loop rounds the product too
         tail = x + scale * y

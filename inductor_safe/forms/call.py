@@ -107,6 +107,10 @@ class Call:
             value = constant(x)
         return value.to(dtype or self.dtype)
 
+    @staticmethod
+    def is_float(x: Scalar) -> bool:
+        return x.dtype.is_floating_point if isinstance(x, Symbolic) else isinstance(x, float)
+
     def wide(self, x: Argument) -> Expr:
         return self.read(x).wide
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from inductor_safe.forms.activations import log_of_sigmoid
 from inductor_safe.forms.call import Call, Operand, Scalar, require
 from inductor_safe.forms.primitives import where
@@ -34,6 +36,14 @@ def _reduced(
     return total / swept.count(call.dtype) if how == _MEAN else total
 
 
+def _knee(call: Call, knee: Scalar) -> Expr:
+    require(isinstance(knee, (int, float)), "ATen checks the sign of the knee")
+    # Only then is half of it inexact, so that it shows whether ATen fuses that product.
+    is_tiny = isinstance(knee, float) and 0 < knee < 2 * torch.finfo(call.dtype).tiny
+    require(not is_tiny, "half of the knee is denormal")
+    return call.read(knee)
+
+
 def _probes(arguments: Callable[[Any, int], tuple[Any, ...]]) -> list[Probe]:
     cases = ((X, _NONE), (ordinary(3 * 32768 + 77), _MEAN), (ordinary(7, 301), _SUM))
     return [probe(*arguments(sample, how)) for sample, how in cases]
@@ -57,10 +67,10 @@ def mse_loss_backward(call: Call, grad: Operand, a: Operand, b: Operand, how: in
 def smooth_l1_loss(
     call: Call, a: Operand, b: Operand, how: int = _MEAN, beta: Scalar = 1.0
 ) -> Expr:
-    require(isinstance(beta, (int, float)), "ATen checks the sign of beta")
+    knee = _knee(call, beta)
 
     def loss(read: Read) -> Expr:
-        gap, knee = abs(read(a) - read(b)), call.read(beta)
+        gap = abs(read(a) - read(b))
         return where(gap < knee, 0.5 * gap * gap / knee, gap - 0.5 * knee)
 
     return _reduced(call, (a, b), how, loss)
@@ -70,10 +80,10 @@ def smooth_l1_loss(
     aten.huber_loss.default, dtypes=FULL_FLOATS, probes=_probes(lambda x, how: (x, x, how, 0.3))
 )
 def huber_loss(call: Call, a: Operand, b: Operand, how: int = _MEAN, delta: Scalar = 1.0) -> Expr:
-    require(isinstance(delta, (int, float)), "ATen checks the sign of delta")
+    knee = _knee(call, delta)
 
     def loss(read: Read) -> Expr:
-        gap, knee = abs(read(a) - read(b)), call.read(delta)
+        gap = abs(read(a) - read(b))
         return where(gap < knee, 0.5 * gap * gap, knee * (gap - 0.5 * knee))
 
     return _reduced(call, (a, b), how, loss)

@@ -49,6 +49,7 @@ def copy(call: Call, target: Operand, source: Operand, non_blocking: bool = Fals
 @form(aten.copy_.default, dtypes=ALL, probes=[probe(X, X)], access=Access.WRITE, pays_alone=False)
 def write(call: Call, target: Operand, source: Operand, non_blocking: bool = False) -> Expr:
     require(target.layout.is_overlap_free, "elements of the target may share memory")
+    require(isinstance(source, Operand), "the source is a number")
     require(source.layout.rank <= target.layout.rank, "the source has more dimensions")
     return call.read(source)
 

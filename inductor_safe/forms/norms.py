@@ -18,7 +18,7 @@ from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
 from inductor_safe.ir.expr import Choose, Expr, Reduce
 from inductor_safe.ir.index import POSITION, InTail
 from inductor_safe.ir.nest import Domain, Sweep
-from inductor_safe.ir.sizes import exact_quotient, hint
+from inductor_safe.ir.sizes import exact_quotient, hint, product
 
 _ROWS = [hard(301, 7), ordinary(301, 3), ordinary(301, 63), ordinary(67, 1003)]
 
@@ -153,6 +153,9 @@ def group_norm(
     layout, rows = x.layout, call.outputs[1].numel
     length = exact_quotient(layout.numel, rows)
     require(layout.is_contiguous and length not in (None, 1), "the groups are not rows")
+    # ATen has another algorithm for channels-last, and tells it by strides that move no element.
+    is_either = layout.rank in (4, 5) and 1 in (layout.sizes[1], product(layout.sizes[2:]))
+    require(not is_either, "the operand may count as channels-last")
     call.domain = Domain(Sweep.ROWS, rows, length)
     values = call.read(x)
     mean, variance = _moments(call, x, values)

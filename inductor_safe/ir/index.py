@@ -54,6 +54,10 @@ class Index:
         """How far the index moves per position while every quotient stays the same."""
         return self.terms.get(Position(), 0)
 
+    @property
+    def has_quotient(self) -> bool:
+        return any(isinstance(atom, Quotient) for atom in self.terms)
+
     def at(self, position: Index) -> Index:
         """This index with `position` in the place of the loop position."""
         result = Index(constant=self.constant)

@@ -19,7 +19,7 @@ from inductor_safe.ir.expr import Expr, Load
 from inductor_safe.ir.index import Index
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Domain
-from inductor_safe.lowering.tensors import Tensors
+from inductor_safe.lowering.tensors import Tensors, tensors_in
 
 Reader = Callable[[Node, Sequence[Index]], Expr]
 
@@ -71,6 +71,9 @@ def output_layouts(tensors: Tensors, node: Node) -> tuple[Layout, ...]:
     else:
         layouts = [tensors.layout(node)]
     require(all(layouts), "the result is empty, of a data-dependent size or of another kind")
+    # A scatter op copies the whole storage of its base, which `as_strided` can then reach.
+    offsets = (tensors.size(result.storage_offset()) for result in tensors_in(value))
+    require(all(offset == 0 for offset in offsets), "the result starts inside its storage")
     return tuple(filter(None, layouts))
 
 

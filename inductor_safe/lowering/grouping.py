@@ -26,6 +26,7 @@ class _After(enum.Enum):
 
     READS_VALUE = enum.auto()  # may share a kernel if it reads the element just computed
     OVERWRITES = enum.auto()  # may share a kernel if it writes the element just read
+    RAISES_LATER = enum.auto()  # may share a kernel, whose ATen calls keep the program's order
     STRICTLY = enum.auto()
 
 
@@ -43,12 +44,14 @@ class Segment:
         self._needs: dict[Anchor, list[tuple[Anchor, _After]]] = {}
         self._readers: dict[int, list[Anchor]] = collections.defaultdict(list)
         self._last_write: dict[int, Anchor] = {}
+        self._last_check: Anchor | None = None
 
     def add(self, anchor: Anchor) -> None:
         needs = self._needs[anchor] = list(self._dependencies(anchor))
         self._group[anchor] = Group([anchor], anchor.domain)
         same_op = [self._by_node[n] for n in anchor.op.users if n in self._by_node]
-        producers = sorted((other for other, _ in needs), key=lambda a: a.node, reverse=True)
+        related = (other for other, why in needs if why != _After.RAISES_LATER)
+        producers = sorted(related, key=lambda a: a.node, reverse=True)
         for other in (
             *(a for a in same_op if a.op is anchor.op),
             *producers,
@@ -61,6 +64,8 @@ class Segment:
                 self._readers[storage].append(anchor)
         if anchor.target:
             self._last_write[self.tensors.storage(anchor.target)] = anchor
+        if anchor.may_decline:
+            self._last_check = anchor
 
     def groups(self) -> list[Group]:
         """Each group after those that it needs, and otherwise in the program's order."""
@@ -90,6 +95,8 @@ class Segment:
             for other in self._by_node.values():
                 if other.may_decline if anchor.target else other.target:
                     yield other, _After.STRICTLY
+        if anchor.may_decline and self._last_check:
+            yield self._last_check, _After.RAISES_LATER
 
     def _siblings(self, anchor: Anchor) -> Iterator[Anchor]:
         """Anchors that sweep the same tensor, which one kernel would read once for both."""
@@ -164,7 +171,7 @@ def _common_domain(a: Domain, b: Domain) -> Domain | None:
 
 def _may_share(earlier: Anchor, later: Anchor, why: _After, domain: Domain) -> bool:
     if why != _After.READS_VALUE:
-        return why == _After.OVERWRITES
+        return why != _After.STRICTLY
     made_at = earlier.level_in(domain)
     for level, load in later.loads_in(domain):
         if load.buffer != earlier.node.name:

@@ -6,7 +6,7 @@ import bisect
 import collections
 from dataclasses import dataclass
 
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from inductor_safe.forms import Access
 from inductor_safe.ir.sizes import hint
@@ -21,6 +21,9 @@ _SMALL_COST = 6
 # These bound the size of a kernel's source and the depth of recursion, not any result.
 _MOST_COST = 300
 _MOST_DEPTH = 32
+# The source grows by a factor with each `cat` of a `cat`, and each shuffle of a shuffle.
+_MOST_BRANCHES = 16
+_MOST_SHUFFLES = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class _Tree:
 
     cost: int
     depth: int
+    branches: int
+    shuffles: int
     has_tiles: bool
     has_tails: bool
     leaves: frozenset[Node]
@@ -80,16 +85,30 @@ class Inlining:
         roots = [self.tensors.root(x) for x in source.all_input_nodes if self.tensors.layout(x)]
         below = [self.inlined[root] for root in roots if root in self.inlined]
         leaves = frozenset(root for root in roots if root not in self.inlined)
+        operands = self._operand_trees(source)
+        branches = [tree.branches if tree else 1 for tree in operands]
+        moved = zip(operands, choice.shuffles, strict=True)
+        is_piecewise = choice.form.access == Access.PIECEWISE
         return _Tree(
             cost=max(choice.cost - len(below), 0) + sum(tree.cost for tree in below),
             depth=1 + max((tree.depth for tree in below), default=0),
+            branches=sum(branches) if is_piecewise else max(branches, default=1),
+            shuffles=max((tree.shuffles + moves for tree, moves in moved if tree), default=0),
             has_tiles=choice.has_tiles or any(tree.has_tiles for tree in below),
             has_tails=choice.has_tails or any(tree.has_tails for tree in below),
             leaves=leaves.union(*(tree.leaves for tree in below)),
         )
 
+    def _operand_trees(self, source: Node) -> list[_Tree | None]:
+        """One for each tensor argument, repeats included; None if it is read from memory."""
+        given: list[Node] = []
+        map_arg((source.args, source.kwargs), given.append)
+        return [self.inlined.get(self.tensors.root(x)) for x in given if self.tensors.layout(x)]
+
     def _pays(self, node: Node, tree: _Tree, uses: list[tuple[Node, Node]]) -> bool:
         if tree.cost > _MOST_COST or tree.depth > _MOST_DEPTH:
+            return False
+        if tree.branches > _MOST_BRANCHES or tree.shuffles > _MOST_SHUFFLES:
             return False
         evaluated = 0
         for user, argument in uses:

@@ -18,7 +18,7 @@ from inductor_safe.forms.call import Operand, Refusal, require
 from inductor_safe.forms.table import aten
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import short_name
-from inductor_safe.ir.expr import Choose, Tile, cost, may_decline, walk
+from inductor_safe.ir.expr import Choose, Load, Tile, cost, may_decline, walk
 from inductor_safe.ir.index import InTail
 from inductor_safe.ir.layout import Layout
 from inductor_safe.lowering import calls
@@ -43,6 +43,7 @@ class Choice:
     assumptions: tuple[Any, ...]
     # Of this op alone, with its operands read from memory:
     cost: int
+    shuffles: tuple[bool, ...]  # for each tensor argument: is it read out of step with the result?
     has_tiles: bool
     has_tails: bool
     may_decline: bool
@@ -153,6 +154,7 @@ class Selection:
                     call.assume(sympy.Ge(size, 2), "a changing size is 0 or 1")
         lowered = calls.run_form(form, call, *arguments)
         parts = list(walk(lowered.values))
+        shuffled = {p.buffer for p in parts if isinstance(p, Load) and p.index.has_quotient}
         is_cast = lambda x: x.dtype not in (dtype, torch.bool) and form.access != Access.GATHER  # noqa: E731
         return Choice(
             form,
@@ -162,6 +164,7 @@ class Selection:
             cast_from=frozenset(operand.dtype for operand in operands if is_cast(operand)),
             assumptions=lowered.assumptions,
             cost=cost(lowered.values),
+            shuffles=tuple(operand.buffer in shuffled for operand in operands),
             has_tiles=any(isinstance(part, Tile) for part in parts),
             has_tails=any(isinstance(p, Choose) and isinstance(p.condition, InTail) for p in parts),
             may_decline=any(map(may_decline, parts)),
@@ -172,17 +175,24 @@ def _described(argument: Any) -> Any:
     return argument.layout if isinstance(argument, Operand) else argument
 
 
+def _has_floats(node: Node) -> bool:
+    values = tensors_in(node.meta.get("val"))
+    return any(value.is_floating_point() or value.is_complex() for value in values)
+
+
 def _seen_bit_for_bit(graph: Graph, tensors: Tensors) -> set[Node]:
     """The nodes whose floating-point results may reach an op that sees the bits of a NaN."""
     found: set[Node] = set()
-    watched: set[int] = set()
+    # Through a view as another dtype, later writes are seen too.
+    views = graph.find_nodes(op="call_function", target=aten.view.dtype)
+    watched: set[int] = set().union(*map(tensors.storages, views))
     for node in reversed(graph.nodes):
         packet = getattr(node.target, "overloadpacket", None)
         sees_bits = any(op is node.target or op is packet for op in _SEE_NAN_BITS)
-        if watched and watched & tensors.storages(node):
+        if watched and watched & tensors.storages(node) and _has_floats(node):
             found.add(node)
         if sees_bits or node in found:
             for operand in node.all_input_nodes:
-                if any(value.is_floating_point() for value in tensors_in(operand.meta.get("val"))):
+                if _has_floats(operand):
                     watched |= tensors.storages(operand)
     return found

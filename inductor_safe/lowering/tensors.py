@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -52,11 +53,32 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _expression(number: Any) -> Size:
+    return number if isinstance(number, int) else tidy(number.node.expr)
+
+
+@functools.lru_cache(maxsize=8192)
+def _has_float_arithmetic(size: Size) -> bool:
+    """sympy regroups it: `int(n * 0.7 * 10)` becomes `int(7.0 * n)`, which is often one more."""
+    parts = sympy.preorder_traversal(size)
+    return any((part.is_Add or part.is_Mul) and not part.is_integer for part in parts)
+
+
+def _step(number: Any, lengths: Iterable[Any]) -> Size:
+    """A stride or an offset, as it is whenever none of `lengths` is 0.
+
+    A contiguous stride is a product of `max(1, size)`. Any other `max` is the program's own.
+    """
     if isinstance(number, int):
         return number
-    # Kernels assume every size is at least 2, so the guard in a contiguous stride can go.
-    is_guard = lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and 1 in e.args  # noqa: E731
-    return tidy(number.node.expr.replace(is_guard, lambda e: next(a for a in e.args if a != 1)))
+    sizes = set(map(_expression, lengths))
+
+    def unguarded(part: Any) -> Any:
+        if type(part).__name__ != "Max" or len(part.args) != 2 or 1 not in part.args:
+            return part
+        size = next(argument for argument in part.args if argument != 1)
+        return size if size.is_positive or tidy(size) in sizes else part
+
+    return tidy(sympy.bottom_up(number.node.expr, unguarded))
 
 
 class Tensors:
@@ -84,20 +106,26 @@ class Tensors:
                     self.sources[symbol], self.hints[symbol] = (node, access), number.node.hint
 
     def size(self, number: Any) -> Size | None:
-        """An int or SymInt in terms of the inputs' symbols; None if it depends on data."""
+        """An int or SymInt in terms of the inputs' symbols; None if only the program can tell."""
         if not isinstance(number, (int, torch.SymInt)) or isinstance(number, bool):
             return None
-        size = _expression(number)
-        is_bound = isinstance(size, int) or size.free_symbols <= self.sources.keys()
-        return size if is_bound else None
+        return self._if_known(_expression(number))
 
-    def layout_of(self, value: Any, offset: Size = 0) -> Layout | None:
+    def _if_known(self, size: Size) -> Size | None:
+        if isinstance(size, int):
+            return size
+        is_known = size.free_symbols <= self.sources.keys() and not _has_float_arithmetic(size)
+        return size if is_known else None
+
+    def layout_of(self, value: Any, offset: Size = 0, lengths: Sequence[Any] = ()) -> Layout | None:
         """None for anything that a kernel cannot take."""
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             return None
         if value.dtype not in ALL or value.device.type != "cpu" or value.is_neg():
             return None
-        sizes, strides = (tuple(map(self.size, part)) for part in (value.shape, value.stride()))
+        sizes = tuple(map(self.size, value.shape))
+        lengths = (*value.shape, *lengths)
+        strides = tuple(self._if_known(_step(stride, lengths)) for stride in value.stride())
         if None in sizes or None in strides or 0 in sizes:
             return None
         long = (d for d, size in enumerate(sizes) if size != 1)
@@ -107,9 +135,17 @@ class Tensors:
     def layout(self, node: Node) -> Layout | None:
         if node not in self._layouts:
             value, root = node.meta.get("val"), self.root(node)
-            offset = 0 if root is node else self._offset(value, root.meta["val"])
-            self._layouts[node] = None if offset is None else self.layout_of(value, offset)
+            lengths = list(self._base_lengths(node))
+            offset = 0 if root is node else self._offset(value, root.meta["val"], lengths)
+            self._layouts[node] = None if offset is None else self.layout_of(value, offset, lengths)
         return self._layouts[node]
+
+    def _base_lengths(self, node: Node) -> Iterator[Any]:
+        """If one of these is 0, the view has no elements."""
+        while self.is_view(node):
+            node = node.all_input_nodes[0]
+            if isinstance(base := node.meta["val"], torch.Tensor):
+                yield from base.shape
 
     def known_layout(self, node: Node) -> Layout:
         layout = self.layout(node)
@@ -119,11 +155,11 @@ class Tensors:
     def correct_layout(self, node: Node, layout: Layout) -> None:
         self._layouts[node] = layout
 
-    def _offset(self, view: Any, base: torch.Tensor) -> Size | None:
+    def _offset(self, view: Any, base: torch.Tensor, lengths: Sequence[Any]) -> Size | None:
         if not isinstance(view, torch.Tensor):
             return None
-        gap = tidy(_expression(view.storage_offset()) - _expression(base.storage_offset()))
-        return gap if isinstance(gap, int) or gap.free_symbols <= self.sources.keys() else None
+        gap = _step(view.storage_offset(), lengths) - _step(base.storage_offset(), lengths)
+        return self._if_known(tidy(gap))
 
     def is_view(self, node: Node) -> bool:
         """Whether `node` is a view that kernels read through, and that runs only if it must."""

@@ -157,6 +157,8 @@ def forward_writes(graph: Graph, selection: Selection) -> None:
         elif choice and choice.form.access != Access.WRITE:
             for argument in node.all_input_nodes if written else ():
                 node.replace_input_with(argument, forwarded(argument))
+            for seen in written.values() if choice.may_decline else ():
+                seen.was_read = True  # by whoever catches the error
         elif choice:
             target, source = target_of(node), source_of(node)
             storage = tensors.storage(target)

@@ -63,3 +63,10 @@ def test_ops_that_see_a_nans_sign_get_atens_nans():
     graph = compiled(lambda x: (torch.signbit(x * 0 + 1), (x + 2).relu() * 3), x)
     assert short_names(call.op for call in graph.aten_calls) == ["mul", "add", "signbit"]
     assert [short_names(kernel.ops) for kernel in graph.kernels] == [["add", "relu", "mul"]]
+
+
+def test_subtracting_with_an_alpha_of_zero_keeps_the_sign_of_zero():
+    def fn(x, y):
+        return [op(x, y, alpha=zero) for op in (torch.sub, torch.rsub) for zero in (0, 0.0, -0.0)]
+
+    fused(fn, *(sample("zeros", torch.float32, 99, operand) for operand in (0, 1)))

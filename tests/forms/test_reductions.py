@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, short_name
 from inductor_safe.selfcheck.samples import cancelling
-from tests.fusing import Fused, fused, threads
+from tests.fusing import Fused, compiled, fused, threads
 
 WIDTHS = [*range(2, 140), 255, 256, 511, 512, 513, 1023, 2047, 2048, 2049, 8191, 8193, 50257]
 
@@ -144,3 +144,18 @@ def test_a_tie_between_the_two_zeros_is_left_to_aten(reduce):
     program.check(zeros)
     program.check(-zeros)
     program.check(values(300, 200) * 0, declines=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"), [((3, 64, 1, 1), (64, 1, 64, 64)), ((3, 1, 9, 9), (81, 1, 9, 1))]
+)
+def test_group_norm_of_a_tensor_that_is_both_contiguous_and_channels_last(shape, strides):
+    x = values(*shape).as_strided(shape, strides)
+    compiled(lambda x: F.group_norm(x, 1) * 2, x)
+
+
+def test_a_loss_whose_knee_has_no_exact_half_is_left_to_aten():
+    def fn(x, y):
+        return F.smooth_l1_loss(x * 1e-38, y * 1e-38, reduction="none", beta=1e-45)
+
+    fused(fn, values(99), values(99), aten_calls=["smooth_l1_loss"])

@@ -138,3 +138,20 @@ def test_a_write_before_an_error_has_happened_and_one_after_has_not():
     with pytest.raises(IndexError):
         Fused(fn, first, second, rows).program([first, second, rows])
     assert (first.sum(), second.sum()) == (9, 0)
+
+
+def test_a_write_that_only_an_error_leaves_standing_is_kept():
+    def fn(x, y, rows):
+        x.copy_(y + 1)
+        picked = y[rows] * 2
+        x.copy_(y + 2)
+        return picked
+
+    x, y, rows = torch.zeros(9), torch.zeros(9), torch.full((9,), 99)
+    with pytest.raises(IndexError):
+        Fused(fn, x, y, rows).program([x, y, rows])
+    assert x.sum() == 9
+
+
+def test_copying_a_number():
+    compiled(lambda x: x.copy_(2.0) + 1, torch.randn(9))
