@@ -15,6 +15,11 @@ numerics switches on, and "best" the faster of eager and stock. Peak memory coun
 one call allocates. "Time / copy" is our time over that of a plain copy which moves as many bytes
 as the inputs and results hold: near 1, a kernel is bound by bandwidth."""
 
+_MODELS_KEY = """\
+A training step is the loss and its gradients, with no optimizer. Decoding sets
+`TRANSFORMERS_SDPA_FORCE_GQA=1`: without it, transformers runs other attention code for SmolLM2
+when compiled than in eager, and no backend gives eager's bits."""
+
 _COMPILE_TIME_KEY = """\
 Seconds until the first call returns in a fresh process, ours with its default check. "Once" is
 paid once on a machine and is in no other column: stock's header, and our self-check of the forms
@@ -28,6 +33,8 @@ def markdown(results: Results) -> str:
     for suite, rows in results.by_suite().items():
         blocks += [f"### {suite.replace('_', ' ').capitalize()}", _table(map(_run_time, rows))]
         blocks.append("\n".join(_summary(rows)))
+        if suite == "models":
+            blocks.append(_MODELS_KEY)
     if results.compile_time:
         rows = results.compile_time
         blocks += ["### Compile time", _COMPILE_TIME_KEY, _table(map(_compile_time, rows))]

@@ -1,0 +1,26 @@
+"""A caller's code is run as it is and compiled, with the settings that a new user has."""
+
+import torch
+
+from inductor_safe import decisions
+from inductor_safe.testing import assert_same_bits
+
+# The run-time check is on, as by default, but may not hide a fault by falling back.
+OURS = {"backend": "inductor_safe", "options": {"verify": "first", "on_mismatch": "raise"}}
+
+
+def assert_same_when_compiled(run, *roles):
+    """`run(compiling)` returns tensors. Graphs of these roles, and no others, must be fused."""
+    torch.manual_seed(0)
+    expected = run(False)
+    torch.manual_seed(0)
+    with decisions.listening() as heard:
+        actual = run(True)
+    assert_same_bits(actual, expected)
+    assert [str(d) for d in heard if isinstance(d, decisions.EagerGraph)] == []
+    assert {graph.role for graph in heard if getattr(graph, "kernels", None)} == {*roles}
+    return heard
+
+
+def maybe_compiled(function, compiling, **options):
+    return torch.compile(function, **OURS, **options) if compiling else function
