@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -134,6 +134,11 @@ def in_isolation(work: Callable[[], T]) -> T:
                     torch.autograd.forward_ad.exit_dual_level()
 
     thread = threading.Thread(target=run, name="inductor_safe trace")
-    thread.start()
-    thread.join()
+    try:
+        thread.start()
+        wait([outcome])  # An interrupted `join` would take the thread for ended.
+    finally:
+        # After Ctrl-C too: a trace that ran on would later put back process-wide settings.
+        if thread.is_alive():
+            thread.join()
     return outcome.result()

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -92,6 +93,7 @@ def ctrl_c_once(owner, name):
     def interrupted(*args, **options):
         setattr(owner, name, original)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)  # on another thread, this work outlasts the interruption
         return original(*args, **options)
 
     setattr(owner, name, interrupted)
@@ -103,7 +105,7 @@ def interrupted_in(stage):
     if stage == "dynamo":
         ctrl_c_once(torch._dynamo.output_graph.OutputGraph, "create_node")
     elif stage == "recording":
-        ctrl_c_once(tracing._Trace, "run")
+        ctrl_c_once(tracing._Trace, "_record_forward")
     else:
         # More output than a pipe holds, so that the signal comes while the build is waited for.
         os.environ["FAULT"] = 'echo $$ > "$TMPDIR/pid"; seq 99999; kill -INT $PPID; exec sleep 60'
