@@ -121,7 +121,7 @@ class Interceptor(TorchFunctionMode):
     def _differs_when_traced(self, node: Node) -> bool:
         if node.target in _DECOMPOSITIONS:
             return True
-        if node.target is aten.as_strided.default:
+        if node.target in (aten.as_strided.default, aten.as_strided_copy.default):
             self._require_known_offset(node)
         # Some torch versions turn a symbolic exponent into a tensor to differentiate the power.
         has_varying_power = node.target in _SCALAR_POWERS and len(node.all_input_nodes) > 1

@@ -123,6 +123,12 @@ def as_strided_of_an_input_with_an_offset(wrap):
     return torch.autograd.grad(wrap(lambda x: x.as_strided((3,), (2,), 6).sum())(base[4:]), base)
 
 
+def as_strided_copy_of_an_input_with_an_offset(wrap):
+    base = leaf(20)
+    picked = wrap(lambda x: torch.as_strided_copy(x, (3,), (2,), 6))(base[4:])
+    return torch.autograd.grad(picked.sum(), base)
+
+
 def lossy_saved_tensor_hooks(wrap):
     x = leaf(99)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.float()):
@@ -140,6 +146,7 @@ def overlap_by_way_of_numpy(wrap):
         (checkpoint_that_draws_again, "draws other random numbers"),
         (checkpoint_that_updates_statistics, "writes to a tensor again"),
         (as_strided_of_an_input_with_an_offset, "storage offset"),
+        (as_strided_copy_of_an_input_with_an_offset, "storage offset"),
         (lossy_saved_tensor_hooks, "saved-tensor hook"),
         (overlap_by_way_of_numpy, "overlaps another"),
     ],
