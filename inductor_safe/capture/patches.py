@@ -14,6 +14,7 @@ import torch._dynamo
 from torch._C import DispatchKey
 
 from inductor_safe.capture.layouts import SYMBOLIC
+from inductor_safe.capture.libraries import answers_of
 from inductor_safe.capture.recorder import is_recording
 
 # Dynamo's translator of the frame being compiled, if it is being compiled for us.
@@ -114,6 +115,61 @@ def _keep_functions_whole() -> None:
     for function in rewritten:
         if function in handlers:
             handlers[function] = gated(handlers[function])
+
+
+def _take_views_where_they_are_written() -> None:
+    """Dynamo takes an input's `.T` after the graph if it is returned, which moves its addend."""
+    from torch._dynamo.variables import TensorVariable
+
+    def attribute(original: Any, variable: Any, translator: Any, name: str) -> Any:
+        found = original(variable, translator, name)
+        is_view = name in ("T", "mT", "H", "mH") and isinstance(found, TensorVariable)
+        if is_view and _our_translator.get() and found.requires_grad:
+            found.source = None
+        return found
+
+    getter = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
+    _wrap(TensorVariable, getter, attribute)
+
+
+def _give_libraries_eagers_branch() -> None:
+    """`libraries.py` says why."""
+    from torch._dynamo.exc import RestartAnalysis, SpeculationRestartAnalysis, Unsupported
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import counters
+    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+
+    def answer(original: Any, variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = _our_translator.get()
+        if ours is not None and answers_of(ours).hears_eager(translator):
+            return ConstantVariable.create(False)
+        return original(variable, translator, *args, **kwargs)
+
+    def run(original: Any, translator: Any) -> Any:
+        if not _is_ours(translator.output.compiler_fn):
+            return original(translator)
+        breaks_before = counters["graph_break"].copy()
+        try:
+            return original(translator)
+        except Exception as error:
+            # Dynamo starts a new pass after a graph break, and for other reasons of its own.
+            is_break = isinstance(error, SpeculationRestartAnalysis)
+            if isinstance(error, RestartAnalysis) and not is_break:
+                raise
+            why = str(getattr(error, "restart_reason", "")) if is_break else None
+            if isinstance(error, Unsupported) and not translator.one_graph:
+                why = error.msg  # a break that it cannot resume from, so it skips the frame
+            if not answers_of(translator).revise(why):
+                raise
+            counters["graph_break"] = breaks_before
+            translator.speculation_log.clear()
+            raise RestartAnalysis(restart_reason="a library's eager branch") from error
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    asks = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+    for function in (*asks, torch._dynamo.external_utils.is_compiling):
+        handlers[function] = functools.partial(answer, handlers[function])
+    _wrap(InstructionTranslator, "run", run)
 
 
 def _leave_optimizers_to_eager() -> None:
@@ -294,6 +350,8 @@ def _prefer_cpp_composites() -> None:
 PATCHES = (
     _configure_dynamo,
     _keep_functions_whole,
+    _take_views_where_they_are_written,
+    _give_libraries_eagers_branch,
     _leave_optimizers_to_eager,
     _leave_reentrant_checkpoints_to_eager,
     _keep_the_encoders_fast_path,

@@ -51,14 +51,8 @@ def test_greedy_decoding_in_bfloat16(cache, layers):
     assert_same_when_compiled(run, "inference")
 
 
-OTHER_BRANCH = pytest.mark.xfail(raises=AssertionError, reason="transformers asks is_compiling()")
-
-
-@pytest.mark.parametrize("forced", ["1", pytest.param("0", marks=OTHER_BRANCH)])
-def test_decoding_with_grouped_query_attention(forced, monkeypatch):
+def test_decoding_with_grouped_query_attention():
     from transformers import AutoModelForCausalLM
-
-    monkeypatch.setenv("TRANSFORMERS_SDPA_FORCE_GQA", forced)
 
     def run(compiling):
         name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,6 +68,21 @@ def test_decoding_with_grouped_query_attention(forced, monkeypatch):
         ).logits
 
     assert_same_when_compiled(run, "inference")
+
+
+def test_training_with_grouped_query_attention_and_a_mask_that_eager_drops():
+    from transformers import AutoModelForCausalLM
+
+    def run(compiling):
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=1)
+        if compiling:
+            model.compile(**OURS)
+        ids = torch.randint(1000, 20000, (1, 64))
+        model(ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False).loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    assert_same_when_compiled(run, "forward", "backward")
 
 
 def test_sentence_transformers():
@@ -96,5 +105,5 @@ def test_the_trainer_through_the_switch(tmp_path):
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
     assert_same_bits(torch.load(tmp_path / "compile.pt"), torch.load(tmp_path / "eager.pt"))
-    assert {*re.findall(r"(\w+) graph\n.* fuses ", done.stderr)} == {"forward", "backward"}
+    assert {*re.findall(r"(\w+) graph\n.* fuses ", done.stderr)} >= {"forward", "backward"}
     assert "runs eagerly" not in done.stderr

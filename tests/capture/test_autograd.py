@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from inductor_safe.decisions import EagerGraph
+from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import (
     assert_compiled_exactly,
     assert_left_to_eager,
@@ -20,6 +21,17 @@ from tests.capture.checks import (
     leaf,
 )
 from tools.fuzz import make
+
+
+def test_a_returned_transpose_of_an_input_keeps_its_place_among_the_addends():
+    def run(wrap):
+        torch.manual_seed(0)
+        x = leaf(33, 37)
+        outputs = wrap(lambda x: (x.mT, x * 0.3, x.sin()))(x)
+        torch.autograd.backward(outputs, [output.detach().cos() for output in outputs])
+        return x.grad
+
+    assert_same_bits(run(compiled), run(lambda function: function))
 
 
 def test_addends_from_before_inside_and_after_the_graph_add_in_eager_order():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -71,8 +70,6 @@ def decoding(name: str, layers: int | None = None) -> Prepare:
     """The token after a prompt, with the static cache that `generate` uses when it compiles."""
     import transformers
 
-    # Otherwise transformers asks whether it is being compiled, and gives eager another program.
-    os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
     model, prompt = _load(name, layers), _tokens(1)
 
     def next_logits(token: Tensor, cache: Any) -> Tensor:

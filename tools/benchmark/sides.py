@@ -40,4 +40,4 @@ def compiled_for(side: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     backend = "inductor_safe" if side == "ours" else "inductor"
     options = {"stock": None, "switches": numerics_switches(), "ours": _OURS}[side]
-    return torch.compile(function, backend=backend, options=options, fullgraph=True, dynamic=False)
+    return torch.compile(function, backend=backend, options=options, dynamic=False)

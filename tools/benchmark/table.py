@@ -15,10 +15,7 @@ numerics switches on, and "best" the faster of eager and stock. Peak memory coun
 one call allocates. "Time / copy" is our time over that of a plain copy which moves as many bytes
 as the inputs and results hold: near 1, a kernel is bound by bandwidth."""
 
-_MODELS_KEY = """\
-A training step is the loss and its gradients, with no optimizer. Decoding sets
-`TRANSFORMERS_SDPA_FORCE_GQA=1`: without it, transformers runs other attention code for SmolLM2
-when compiled than in eager, and no backend gives eager's bits."""
+_MODELS_KEY = "A training step is the loss and its gradients, with no optimizer."
 
 _COMPILE_TIME_KEY = """\
 Seconds until the first call returns in a fresh process, ours with its default check. "Once" is
