@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from inductor_safe.capture.aliasing import Memory, is_view, writes
+from inductor_safe.capture.aliasing import Memory, is_view, owner_of, writes
 from inductor_safe.capture.eager_calls import EagerCall
 from inductor_safe.capture.layouts import SYMBOLIC
 from inductor_safe.capture.mutation import remove_in_place_calls
@@ -25,6 +26,7 @@ aten = torch.ops.aten
 _CHEAP = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "_to_copy", "eq", "ne", "lt", "le", "gt", "ge"}
 )
+_PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
 def _is_scalar_arithmetic(node: Node) -> bool:
@@ -50,6 +52,8 @@ def _is_pure(node: Node) -> bool:
 def _cannot_be_noticed(node: Node) -> bool:
     """Any other unused call stays, since it may raise or draw."""
     if node.op == "get_attr" or node.target in (operator.getitem, aten.sym_size.int):
+        return True
+    if node.meta.get("only_for_backward"):
         return True
     return is_view(node) or _is_scalar_arithmetic(node) or node.target is aten.empty.memory_format
 
@@ -172,4 +176,26 @@ def backward_graph(
         provide(node.all_input_nodes)
         extraction.copy(node)
     provide([node for node in results if node is not None])
-    return extraction.finish(results)
+    module = extraction.finish(results)
+    _release_from_bases(module.graph)
+    module.recompile()
+    return module
+
+
+def _release_from_bases(graph: Graph) -> None:
+    """The engine adds in place only to an addend that alone holds its memory, as no view does.
+
+    A weight's addend is a view of a product. For a tied embedding, this saves a whole new table.
+    """
+    output = graph.output_node()
+    results: Any = output.args[0]
+    owners = Counter(owner_of(node) for node in results if node is not None)
+    for addend in output.all_input_nodes:
+        value, owner = addend.meta["val"], owner_of(addend)
+        is_private = owner.target in _PRODUCTS and owner is not addend and owners[owner] == 1
+        # A sum in place keeps the strides, which is eager's choice too unless a size is 1.
+        if is_private and all(isinstance(size, int) and size > 1 for size in value.shape):
+            with graph.inserting_before(output):
+                released = graph.call_function(aten._unsafe_view.default, (addend, [*value.shape]))
+            released.meta = dict(addend.meta)
+            output.replace_input_with(addend, released)

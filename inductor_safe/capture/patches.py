@@ -34,6 +34,7 @@ _USED_AT_RUN_TIME = (
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._get_mkldnn_enabled",
     "_C._has_storage",
+    "autograd.Function.boxed_grads_call",
     "autograd.forward_ad._current_level",
     "autograd.graph._engine_run_backward",
 )
@@ -79,6 +80,8 @@ def _configure_dynamo() -> None:
 
     # `addcmul_`, `addcdiv_` and `add_` would become fused multiply-adds.
     always = {"enable_dynamo_decompositions": False}
+    # The profiler's marks around Dynamo's own bytecode cost a small graph a fifth of its call.
+    always |= {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
     # NumPy calls would become torch calls, and `assert` would raise RuntimeError. Without these
     # the graph breaks there, which `fullgraph=True` does not allow.
     if_graph_may_break = {"trace_numpy": False, "rewrite_assert_with_torch_assert": False}

@@ -265,6 +265,12 @@ class Recorder(TorchDispatchMode):
         )
         return node
 
+    def redirect(self, old: Node, new: Node) -> None:
+        """Calls that are recorded from now on take `new` in the place of `old`."""
+        for key, (value, node) in self._known.items():
+            if node is old:
+                self._known[key] = (value, new)
+
     def last_node(self) -> Node | None:
         return next(iter(reversed(self.graph.nodes)), None)
 
@@ -295,11 +301,11 @@ def _fake_layout_is_in_doubt(op: OpOverload, tensors: list[Tensor]) -> bool:
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
         return False
     if torch.Tag.pointwise in op.tags:
-        return not all(_looks_contiguous(tensor) for tensor in tensors)
+        return not all(looks_contiguous(tensor) for tensor in tensors)
     return bool(op._schema.returns)
 
 
-def _looks_contiguous(tensor: Tensor) -> bool:
+def looks_contiguous(tensor: Tensor) -> bool:
     reach = 1
     for size, stride in zip(layouts.hints(tensor.shape)[::-1], tensor.stride()[::-1], strict=True):
         if size is None or hint(stride) != reach:

@@ -20,6 +20,7 @@ from inductor_safe.capture import partition
 from inductor_safe.capture.aliasing import Memory
 from inductor_safe.capture.ambient import Ambient, in_isolation
 from inductor_safe.capture.autocast_cache import cached_casts
+from inductor_safe.capture.dropout import save_dropout_as_masks
 from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.interception import Interceptor
 from inductor_safe.capture.interpreter import GraphRunner, Provenance
@@ -189,6 +190,8 @@ class _Trace:
         if self.tape.roots and not self.tape.edges:
             raise Untraceable("its only gradients are those of leaves that it makes")
         self.outputs.require_eager_order(self.tape)
+        if self.tape.roots:
+            save_dropout_as_masks(self.recorder)
         meta = self.recorder.meta
         for node in self.tape.nodes:
             stack_trace = self.provenance.stack_trace(node)

@@ -141,6 +141,9 @@ class TrainingVariant(Variant):
 
 
 class CompiledRegion(torch.autograd.Function):
+    # The gradients arrive in a list, so that each can be freed after its last use, as in eager.
+    boxed_grads_call = True
+
     @staticmethod
     def forward(ctx: Any, call: tuple[TrainingVariant, Any, Values], *edges: Tensor) -> Any:
         variant, inputs, values = call
@@ -162,9 +165,10 @@ class CompiledRegion(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, *arrived: Tensor | None) -> Any:
+    def backward(ctx: Any, arrived: list[Tensor | None]) -> Any:
         variant: TrainingVariant = ctx.variant
         gradients = [arrived[root.result] for root in variant.plan.roots]
+        arrived.clear()
         present = [gradient for gradient in gradients if gradient is not None]
         if not present:
             return (None,) * (1 + len(variant.edges))
@@ -181,7 +185,7 @@ class CompiledRegion(torch.autograd.Function):
         program = variant.program_for(gradients, ctx.values) if is_plain else None
         if program is None:
             return (None, *variant.repeat_eagerly(start, gradients))
-        del start
+        del start, gradients, present
         with torch._C._DisableAutocast():
             addends = program(operands)
         return (None, *addends, *[None] * len(variant.cast_weights))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from inductor_safe.codegen.pages import embedding_gradient, in_huge_pages
 from inductor_safe.decisions import KernelDeclined, record
 
 
@@ -25,7 +26,9 @@ def namespace() -> dict[str, Any]:
         "math": math,
         "torch": torch,
         "_declined": lambda kernel: record(KernelDeclined(kernel)),
+        "_embedding_gradient": embedding_gradient,
         "_empty": guards._empty_strided_cpu,  # type: ignore[attr-defined]
+        "_huge": in_huge_pages,
         "_restride": guards._reinterpret_tensor,  # type: ignore[attr-defined]
         "_view_or_copy": _view_or_copy,
     }

@@ -12,14 +12,18 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
+from inductor_safe.codegen import pages
 from inductor_safe.codegen.bindings import function_for
 from inductor_safe.codegen.kernel import KernelSource, generate
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.layout import Layout
+from inductor_safe.ir.sizes import hint
 from inductor_safe.lowering.plan import KernelStep, Plan
-from inductor_safe.lowering.tensors import is_aten
+from inductor_safe.lowering.tensors import is_aten, schema_of
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
+# Given a contiguous `out`, these run the very code that they run on a result of their own.
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 @dataclass
@@ -152,6 +156,14 @@ class _Writer:
         args += [f"{key}={self._text(value)}" for key, value in node.kwargs.items()]
         if node.op == "call_method":
             return f"{args[0]}.{node.target}({', '.join(args[1:])})"
+        result = self.tensors.layout(node) if is_aten(node) else None
+        is_large = result is not None and self._is_large(result)
+        if is_large and node.target is aten.embedding_dense_backward.default:
+            return f"_embedding_gradient({', '.join(args)})"
+        if result and is_large and node.target in _PRODUCTS:
+            name = schema_of(node).name.removeprefix("aten::")
+            fresh = f"torch.empty({self._sizes(result.sizes)}, dtype={result.dtype}, device='cpu')"
+            return f"torch.{name}({', '.join(args)}, out=_huge({fresh}))"
         if node.target in _RESHAPES:
             return f"_view_or_copy({self._callee(node)}, {', '.join(args)})"
         return f"{self._callee(node)}({', '.join(args)})"
@@ -199,6 +211,9 @@ class _Writer:
     def _place(self, layout: Layout) -> str:
         return f"{self._sizes(layout.sizes)}, {self._sizes(layout.strides)}"
 
+    def _is_large(self, layout: Layout) -> bool:
+        return hint(layout.numel, self.tensors.hints) * layout.dtype.itemsize >= pages.FEWEST_BYTES
+
     def _launch(self, step: KernelStep) -> None:
         source = generate(step.kernel, self.tensors.hints)
         self.kernels.append(source)
@@ -208,7 +223,8 @@ class _Writer:
         tests = [f"({self._size(condition)})" for condition in step.assumptions]
         arguments = list(step.kernel.inputs)
         for name, layout in step.kernel.outputs.items():
-            arguments.append(f"{name} := _empty({self._place(layout)}, {layout.dtype})")
+            fresh = f"_empty({self._place(layout)}, {layout.dtype})"
+            arguments.append(f"{name} := {f'_huge({fresh})' if self._is_large(layout) else fresh}")
         arguments += map(self._size, source.numbers)
         tests.append(f"_{source.name}({', '.join(arguments)})")
         taken_over = []
