@@ -122,7 +122,12 @@ SAFE_INLINE V inline_exp(V x) {
   series = fma(series, rest, all(0.166666671633720397949219f));
   series = fma(series, rest, all(0.5f));
   series = 1.0f + fma(rest * rest, series, rest);
-  // The power of two goes on in two halves, so that each half is a normal number.
+  // Where the result is a normal number or zero, the power of two goes straight into its exponent.
+  const auto is_normal = magnitude(x) < 86.0f;
+  if (__builtin_expect(!any_lane(~(is_normal | (x < -104.0f))), 1)) {
+    return (V)(((Bits<V>)series + ((Bits<V>)shifted << 23)) & is_normal);
+  }
+  // Otherwise it goes on in two halves, so that each half is a normal number.
   const auto exponent = (Bits<V>)shifted - 0x4b400000;
   const auto first = exponent >> 1;
   const V scaled = series * (V)((first + 127) << 23) * (V)((exponent - first + 127) << 23);

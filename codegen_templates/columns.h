@@ -14,6 +14,12 @@ struct ColumnShape {
   int64_t outer, rows, columns, threads;
 };
 
+// How many whole columns to take at once, so that a few values for each element stay in cache.
+SAFE_INLINE int64_t widest_strip(const ColumnShape& shape) {
+  const int64_t fitting = greater_of<int64_t>(64, 16384 / shape.rows / 16 * 16);
+  return lesser(lesser(fitting, strip_columns), divide_up(shape.columns, 16) * 16);
+}
+
 // Calls `step(offset, count)` on each vector of a row.
 template <class T, class Step>
 SAFE_INLINE void across(int64_t columns, Step step) {
@@ -141,7 +147,7 @@ class ColumnCascadeSum {
   Way ways_[ways];
 };
 
-// For reductions that give the same result in any order. Fold combines two vectors.
+// Takes the rows in order. Fold combines two vectors.
 template <class T, class Fold, bool SignMatters>
 class ColumnFold {
   using V = Vec<T, lanes_for<T>>;
@@ -174,11 +180,50 @@ class ColumnFold {
     return true;
   }
 
- private:
+ protected:
   const int64_t columns_;
+
+ private:
   bool begun_ = false;
   V folded_[strip_columns / lanes];
   Bits<V> signs_[SignMatters ? strip_columns / lanes : 1];
+};
+
+// The first row of each column's extreme, or of a NaN.
+template <class T, bool Largest>
+class ColumnExtremePosition {
+  using V = Vec<T, lanes_for<T>>;
+  static constexpr int lanes = lanes_of<V>;
+
+ public:
+  static int64_t limit(const ColumnShape& shape, int64_t) { return shape.columns; }
+
+  ColumnExtremePosition(const ColumnShape&, int64_t, int64_t columns) : columns_(columns) {}
+
+  void add(const T* x, int64_t rows) {
+    for (; rows > 0; --rows, x += columns_) {
+      const auto row = splat<lanes>(row_++);
+      across<T>(columns_, [&](int64_t i, auto count) SAFE_LAMBDA {
+        const V value = load<lanes>(x + i, count);
+        const int64_t at = uint64_t(i) / lanes;
+        if (row[0] == 0) return void((best_[at] = value, rows_[at] = row));
+        const V best = best_[at];
+        const auto stays = (Largest ? value <= best : value >= best) | (best != best);
+        best_[at] = stays ? best : value, rows_[at] = stays ? rows_[at] : row;
+      });
+    }
+  }
+
+  bool finish(int64_t* results) {
+    for (int64_t i = 0; i < columns_; ++i) results[i] = rows_[i / lanes][i % lanes];
+    return true;
+  }
+
+ private:
+  const int64_t columns_;
+  Lane<Bits<V>> row_ = 0;
+  V best_[strip_columns / lanes];
+  Bits<V> rows_[strip_columns / lanes];
 };
 
 struct FoldSum {
@@ -196,6 +241,17 @@ struct FoldExtreme {
 
 template <class T>
 using ColumnIntegerSum = ColumnFold<T, FoldSum, false>;
+template <class T>
+struct ColumnSumInOrder : ColumnFold<T, FoldSum, false> {
+  using ColumnFold<T, FoldSum, false>::ColumnFold;
+
+  // ATen starts from zero, which shows only in that its total is never -0.
+  bool finish(T* results) {
+    ColumnFold<T, FoldSum, false>::finish(results);
+    for (int64_t i = 0; i < this->columns_; ++i) results[i] += 0;
+    return true;
+  }
+};
 template <class T, bool Largest, bool SignMatters>
 using ColumnExtreme = ColumnFold<T, FoldExtreme<Largest>, SignMatters>;
 

@@ -213,6 +213,22 @@ struct SquareSum {
   }
 };
 
+// One element after another. Each addition waits for the one before, so rows go abreast.
+template <class T>
+struct SumInOrder {
+  static void of_rows(T* results, const T* x, int64_t rows, int64_t length) {
+    constexpr int abreast = 8;
+    for (int64_t row = 0; row < rows; row += abreast) {
+      T totals[abreast] = {};
+      for (int64_t i = 0; i < length; ++i) {
+#pragma GCC unroll 8
+        for (int k = 0; k < abreast; ++k) totals[k] += x[lesser(row + k, rows - 1) * length + i];
+      }
+      __builtin_memcpy(results + row, totals, sizeof totals);  // scratch is padded
+    }
+  }
+};
+
 // What each thread's share of one long row came to.
 template <class Reducer>
 class ThreadTotals {
@@ -249,6 +265,16 @@ SAFE_INLINE bool reduce_rows(Result* results, const T* x, int64_t rows, int64_t 
     decided &= !reducer.undecided;
   }
   return decided;
+}
+
+// ATen sums each layer's row on its own, and adds that to the result so far.
+template <class Reducer, class T>
+SAFE_INLINE void add_layer(T* results, const T* x, int64_t rows, int64_t length, int64_t layer) {
+  for (int64_t row = 0; row < rows; ++row) {
+    Reducer reducer(length);
+    reducer.add(x + row * length, length);
+    results[row] = (layer ? results[row] : 0) + reducer.result;
+  }
 }
 
 }  // namespace safe

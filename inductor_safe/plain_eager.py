@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from inductor_safe import environment
+
 
 def flushes_denormals() -> bool:
     smallest = 5e-324
@@ -28,3 +30,17 @@ def plain_eager() -> Iterator[None]:
             torch.set_flush_denormal(False)
             stack.callback(torch.set_flush_denormal, True)
         yield
+
+
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For the calling thread alone, where `torch.set_num_threads` would reach every other."""
+    if not environment.has_routine("omp_set_num_threads"):
+        yield  # torch's own pool cannot be resized once it has run
+        return
+    before, set_threads = torch.get_num_threads(), environment.libtorch().omp_set_num_threads
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(before)

@@ -25,6 +25,10 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+def values(*shape, dtype=torch.float32):
+    return (torch.randn(shape) * 2.0 ** torch.randint(-3, 4, shape)).to(dtype)
+
+
 def short_names(ops):
     return [op.name.removeprefix("aten.").split(".")[0] for op in ops]
 

@@ -81,7 +81,9 @@ def _configure_dynamo() -> None:
     # `addcmul_`, `addcdiv_` and `add_` would become fused multiply-adds.
     always = {"enable_dynamo_decompositions": False}
     # The profiler's marks around Dynamo's own bytecode cost a small graph a fifth of its call.
-    always |= {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
+    always |= (
+        {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
+    )
     # NumPy calls would become torch calls, and `assert` would raise RuntimeError. Without these
     # the graph breaks there, which `fullgraph=True` does not allow.
     if_graph_may_break = {"trace_numpy": False, "rewrite_assert_with_torch_assert": False}

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import sympy
 
 from inductor_safe.ir.dtypes import CPP_TYPES, held
-from inductor_safe.ir.expr import Expr
+from inductor_safe.ir.expr import Expr, Spread, walk
 from inductor_safe.ir.index import InTail
-from inductor_safe.ir.nest import Kernel, Level
+from inductor_safe.ir.nest import Kernel, Level, Sweep
 from inductor_safe.ir.sizes import Hints, Size
 
 # Where the current block starts and ends, at each level.
@@ -35,6 +35,9 @@ class Frame:
         self.slots: dict[tuple[Level, Expr], str] = {}
         self.tails: dict[str, str] = {}
         self.routines: dict[str, None] = {}
+        # Columns whose elements use their results go in strips. A block is then one row of a strip.
+        has_spread = any(isinstance(expr, Spread) for expr in walk(kernel.roots))
+        self.in_strips = kernel.domain.sweep == Sweep.COLUMNS and has_spread
 
     def size(self, size: Size) -> str:
         """Polynomials are computed here; anything else is computed by Python and passed in."""
@@ -50,7 +53,11 @@ class Frame:
         return self.numbers.setdefault(size, f"n{len(self.numbers)}")
 
     def slot(self, level: Level, expr: Expr) -> str:
-        return self.slots.setdefault((level, expr), f"scratch{len(self.slots)}") + ".data"
+        """Where the current block of `expr` starts."""
+        name = self.slots.setdefault((level, expr), f"scratch{len(self.slots)}")
+        return (
+            f"{name}.data + above" if self.in_strips and level == Level.ELEMENT else f"{name}.data"
+        )
 
     def routine(self, name: str) -> str:
         self.routines[name] = None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import sympy
 
 from inductor_safe import environment
-from inductor_safe.codegen.frame import BOUNDS, Frame, lane_type
+from inductor_safe.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.codegen.loop import Loop
 from inductor_safe.codegen.stages import Stage, in_memory, schedule
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
@@ -127,9 +127,16 @@ class _Writer:
                     lines += self._call(call, stage.level)
                     there.add(call)
             if stage.roots:
-                lines += Loop(self.frame, stage, frozenset(there)).lines()
+                loop = Loop(self.frame, stage, frozenset(there))
+                lines += self._on_each_block(stage.level, loop.lines())
             there.update(stage.spills)
         return lines
+
+    def _on_each_block(self, level: Level, lines: list[str]) -> list[str]:
+        if not self.frame.in_strips or level == Level.RESULT:
+            return lines
+        opening = "each_row([&](int64_t begin, int64_t end, int64_t above) SAFE_LAMBDA {"
+        return [opening, *indented(lines), "});"]
 
     def _block_of(self, level: Level, expr: Expr) -> str:
         if in_memory(expr):
@@ -143,16 +150,26 @@ class _Writer:
         if isinstance(call, Tile):
             blocks = ", ".join(self._block_of(level, arg) for arg in call.args)
             routine, target = frame.routine(call.routine), frame.slot(level, call)
-            return [f"{call.caller}({routine}, {end} - {begin}, {target}, {blocks});"]
+            line = f"{call.caller}({routine}, {end} - {begin}, {target}, {blocks});"
+            return self._on_each_block(level, [line])
         self.in_scratch[level].update(map(call.with_part, range(call.parts)))
         if self.domain.sweep != Sweep.ROWS:
             self.reductions.append(call)
-            return []
+            return self._down_the_strip(call) if frame.in_strips else []
         source = self._block_of(Level.ELEMENT, call.args[0])
         arguments = f"{self._results_of(call)}, {source}, {end} - {begin}, length"
-        if call.parts > 1:
+        if call.parts > 1 or call.abreast > 1:
             return [f"{call.reducer}::of_rows({arguments});"]
         return [f"declined |= !reduce_rows<{call.reducer}>({arguments});"]
+
+    def _down_the_strip(self, call: Reduce) -> list[str]:
+        add = f"reducer.add({self._block_of(Level.ELEMENT, call.args[0])}, 1);"
+        lines = [
+            f"Column{call.reducer} reducer(shape, column, width);",
+            *self._on_each_block(Level.ELEMENT, [add]),
+            f"declined |= !reducer.finish({self._results_of(call)});",
+        ]
+        return ["{", *indented(lines), "}"]
 
     def _results_of(self, call: Reduce) -> str:
         parts = map(call.with_part, range(call.parts))
@@ -217,8 +234,9 @@ class _Writer:
             setup=self._setup({Level.ELEMENT: _BLOCK}),
         )
 
-    def _rows(self) -> list[str]:
-        stages, length = self._stage_lines(self.stages), self.domain.length
+    def _block_of_rows(self) -> tuple[str, dict[Level, int | str]]:
+        """How many rows go into a block, and the room that it needs."""
+        length = self.domain.length
         calls = [call for stage in self.stages for call in stage.calls]
         fewest = max((call.abreast for call in calls if isinstance(call, Reduce)), default=1)
         room: dict[Level, int | str]
@@ -229,10 +247,14 @@ class _Writer:
         else:
             block_rows = f"greater_of<int64_t>({fewest}, {2 * _BLOCK} / length)"
             room = {Level.ELEMENT: "block_rows * length", Level.RESULT: _BLOCK}
+        return block_rows, room
+
+    def _rows(self) -> list[str]:
+        stages, (block_rows, room) = self._stage_lines(self.stages), self._block_of_rows()
         return filled(
             "rows",
             rows=self.frame.size(self.domain.outer),
-            length=self.frame.size(length),
+            length=self.frame.size(self.domain.length),
             block_rows=block_rows,
             grain=str(self._grain),
             in_shares=self._in_shares,
@@ -276,19 +298,46 @@ class _Writer:
             result_setup=self._setup({Level.RESULT: 1}),
         )
 
+    def _layers(self) -> list[str]:
+        (elements, results, ends), (block_rows, room) = self._two_levels(), self._block_of_rows()
+        block = "last_result - first_result, length, layer"
+        return filled(
+            "layers",
+            layers=self.frame.size(self.domain.layers),
+            rows=self.frame.size(self.domain.outer),
+            length=self.frame.size(self.domain.length),
+            block_rows=block_rows,
+            grain=str(self._grain),
+            element_stages=elements,
+            add=[f"add_layer<{r.reducer}>({to}, {source}, {block});" for _, r, source, to in ends],
+            result_stages=results,
+            setup=self._setup(room),
+        )
+
+    def _column_fields(self) -> dict[str, str | list[str]]:
+        """What both sweeps over columns need, once the stages are written."""
+        domain = self.domain
+        limits = (f"Column{call.reducer}::limit(shape, column)" for call in self.reductions)
+        return {
+            "shape": ", ".join(map(self.frame.size, (domain.outer, domain.length, domain.columns))),
+            "grain": str(self._grain),
+            "limits": [f"width = lesser(width, {limit} - column);" for limit in limits],
+        }
+
+    def _strips(self) -> list[str]:
+        stages = self._stage_lines(self.stages)
+        setup = self._setup({Level.ELEMENT: "shape.rows * widest", Level.RESULT: _BLOCK})
+        return filled("strips", **self._column_fields(), stages=stages, setup=setup)
+
     def _columns(self) -> list[str]:
+        if self.frame.in_strips:
+            return self._strips()
         elements, results, ends = self._two_levels()
-        domain, size = self.domain, self.frame.size
-        kinds = [f"Column{reduction.reducer}" for reduction in self.reductions]
         return filled(
             "columns",
-            shape=", ".join(map(size, (domain.outer, domain.length, domain.columns))),
-            grain=str(self._grain),
-            limits=[
-                f"width = lesser(width, {kind}::limit(shape, column) - column);" for kind in kinds
-            ],
+            **self._column_fields(),
             begin_strips=[
-                f"{kind} reducer{k}(shape, column, width);" for k, kind in enumerate(kinds)
+                f"Column{r.reducer} reducer{k}(shape, column, width);" for k, r, _, _ in ends
             ],
             element_stages=elements,
             add=[f"reducer{k}.add({source}, rows);" for k, _, source, _ in ends],

@@ -26,7 +26,7 @@ from inductor_safe.ir.expr import (
     Spread,
     walk,
 )
-from inductor_safe.ir.index import Index, row_among
+from inductor_safe.ir.index import Index
 from inductor_safe.ir.nest import Level, Store, Sweep
 from inductor_safe.ir.sizes import hint
 
@@ -170,7 +170,7 @@ class Loop:
         if expr in self.in_scratch or isinstance(expr, Choose):
             return False
         if isinstance(expr, Spread):
-            return self.addresses.is_uniform(self._row())
+            return not self.frame.in_strips and self.addresses.is_uniform(self._row())
         if isinstance(expr, (Load, IndexValue)) and not self.addresses.is_uniform(expr.index):
             return False
         if isinstance(expr, Apply) and "count" in expr.template:
@@ -178,13 +178,15 @@ class Loop:
         return all(arg in self.uniform for arg in expr.args)
 
     def _row(self) -> Index:
-        domain = self.frame.kernel.domain
-        return row_among(domain.results, domain.length)
+        return self.frame.kernel.domain.result_of_element
 
     def _text(self, expr: Expr, scope: _Scope, hoisted: bool) -> str:
         lane = lane_type(expr)
         if expr in self.in_scratch:
             return f"read_vector<Vec<{lane}, L>>({self._in_slot(expr)})"
+        if isinstance(expr, Spread) and self.frame.in_strips:
+            per_column = self.frame.slot(Level.RESULT, expr.args[0])
+            return f"read_vector<Vec<{lane}, L>>({per_column} + (p - begin) + i)"
         if isinstance(expr, Spread):
             per_row = f"({self.frame.slot(Level.RESULT, expr.args[0])} - first_result)"
             return self._load(per_row, self._row(), [], ())

@@ -6,10 +6,12 @@ from inductor_safe.forms import (  # noqa: F401  (importing a module enters its 
     comparisons,
     fills,
     gathers,
+    images,
     losses,
     movement,
     norms,
     reductions,
+    softmaxes,
     transcendentals,
     variances,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 from inductor_safe.forms.call import Call, Operand, Scalar, require
 from inductor_safe.forms.comparisons import clamp, clamped
 from inductor_safe.forms.primitives import libm, smaller_or_second, vector_math, where
-from inductor_safe.forms.probes import BINARY, UNARY, Sample, X, probe
+from inductor_safe.forms.probes import BINARY, UNARY, Sample, X, hard, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import by_position
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
@@ -127,6 +128,25 @@ def _logistic(x: Expr, function: Math) -> Expr:
 @form(aten.sigmoid.default, dtypes=FLOATS, probes=UNARY)
 def sigmoid(call: Call, x: Operand) -> Expr:
     return _with_either_math(call, (x,), lambda function: _logistic(call.wide(x), function))
+
+
+@form(aten.glu.default, dtypes=FLOATS, probes=[probe(hard(401, 2 * 191)), probe(hard(2, 40001), 0)])
+def glu(call: Call, x: Operand, dim: int = -1) -> Expr:
+    """ATen runs one loop over the two halves."""
+    dim %= x.layout.rank
+    sizes = call.output.sizes
+    half = dataclasses.replace(
+        x.layout, sizes=sizes, order=tuple(d for d in x.layout.order if sizes[d] != 1)
+    )
+    value = Operand(half, x.buffer, x.at)
+    gate = Operand(
+        half, x.buffer, lambda at: x.at([*at[:dim], at[dim] + sizes[dim], *at[dim + 1 :]])
+    )
+    return _with_either_math(
+        call,
+        (value, gate),
+        lambda function: call.wide(value) * _logistic(call.wide(gate), function),
+    )
 
 
 @form(aten.sigmoid_backward.default, dtypes=FLOATS, probes=BINARY)

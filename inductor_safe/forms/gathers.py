@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from inductor_safe.forms.call import Call, Operand, require
-from inductor_safe.forms.primitives import checked, where
+from inductor_safe.forms.primitives import checked, size_value, where
 from inductor_safe.forms.probes import hard, indices, probe
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.ir.dtypes import ALL
-from inductor_safe.ir.expr import Expr, Load, Parameter, constant
+from inductor_safe.ir.expr import Expr, Load
 from inductor_safe.ir.index import ZERO, Index
 
 _SOURCE = hard(5, 7, 37)
@@ -24,8 +24,7 @@ def _looked_up(
     """`source` at `index`, but for the dimensions in `places`."""
     layout, offsets = source.layout, []
     for d, place in places.items():
-        size, at = layout.sizes[d], place.to(torch.int64)
-        limit = constant(size) if isinstance(size, int) else Parameter(torch.int64, (), size)
+        limit, at = size_value(layout.sizes[d]), place.to(torch.int64)
         at = where(at < 0, at + limit, at) if wraps else at
         offsets.append(checked((at >= 0) & (at < limit), at, 0))
     start = layout.offset_of([ZERO if d in places else at for d, at in enumerate(index)])

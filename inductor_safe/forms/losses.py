@@ -1,4 +1,4 @@
-"""Losses that ATen computes for each element and then, if asked, sums or averages."""
+"""Losses that ATen computes for each element and then sums or averages, and their gradients."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import torch
 
 from inductor_safe.forms.activations import log_of_sigmoid
 from inductor_safe.forms.call import Call, Operand, Scalar, require
-from inductor_safe.forms.primitives import where
-from inductor_safe.forms.probes import Probe, X, ordinary, probe
+from inductor_safe.forms.primitives import checked, size_value, where
+from inductor_safe.forms.probes import Probe, X, indices, ordinary, probe
 from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Swept
 from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import FULL_FLOATS
-from inductor_safe.ir.expr import Expr
+from inductor_safe.ir.expr import Expr, IndexValue
+from inductor_safe.ir.index import ZERO
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -109,3 +110,42 @@ def binary_cross_entropy_with_logits(
         return plain * read(weight) if weight else plain
 
     return _reduced(call, (logits, target, *([weight] if weight else [])), how, loss)
+
+
+def _classified(how: int, *, weighted: bool) -> Probe:
+    grad, weight = ordinary(*[67] * (how == _NONE)), ordinary(37) if weighted else None
+    return probe(grad, ordinary(67, 37), indices(67), weight, how, 2, ordinary())
+
+
+@form(
+    aten.nll_loss_backward.default,
+    dtypes=FULL_FLOATS,
+    probes=[_classified(how, weighted=w) for how in (_NONE, _MEAN, _SUM) for w in (False, True)],
+    pays_alone=False,
+)
+def nll_loss_backward(
+    call: Call,
+    grad: Operand,
+    scores: Operand,
+    target: Operand,
+    weight: Operand | None,
+    how: int,
+    ignored: Scalar,
+    total_weight: Operand,
+) -> Expr:
+    """Zeros, but for each row's class."""
+    require(scores.layout.rank == 2 and target.layout.rank == 1, "there is no batch")
+    require(target.dtype == torch.int64 and grad.dtype == call.dtype, "an operand is cast")
+    (row, column), classes = call.index, scores.layout.sizes[1]
+    call.assume(classes < 2**31, "there are very many classes")
+    label = target.at([row])
+    skipped = label.eq(call.read(ignored, torch.int64))
+    known = skipped | ((label >= 0) & (label < size_value(classes)))
+    is_hit = checked(known, label, 0).to(torch.int32).eq(IndexValue(torch.int32, (), column))
+    slope = -(grad.at([row]) if how == _NONE else _only_element(grad))
+    slope = slope / _only_element(total_weight) if how == _MEAN else slope
+    return where(is_hit & ~skipped, slope * weight.at([column]) if weight else slope, 0)
+
+
+def _only_element(x: Operand) -> Expr:
+    return x.at([ZERO] * x.layout.rank)

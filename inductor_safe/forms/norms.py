@@ -1,4 +1,4 @@
-"""Softmax and norms over the last dimensions, step for step as ATen's row kernels."""
+"""Normalising layers and vector norms, step for step as ATen's kernels."""
 
 from __future__ import annotations
 
@@ -9,34 +9,15 @@ from typing import Any
 import torch
 
 from inductor_safe.forms.call import Call, Operand, Scalar, require
-from inductor_safe.forms.primitives import ieee_sqrt, libm, vector_math, where
-from inductor_safe.forms.probes import Probe, Sample, hard, ordinary, probe
+from inductor_safe.forms.primitives import ieee_sqrt, where
+from inductor_safe.forms.probes import ROWS, Probe, Sample, hard, ordinary, probe
 from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
-from inductor_safe.ir.expr import Choose, Expr, Reduce
-from inductor_safe.ir.index import POSITION, InTail
+from inductor_safe.ir.expr import Expr, Reduce
 from inductor_safe.ir.nest import Domain, Sweep
 from inductor_safe.ir.sizes import exact_quotient, hint, product
-
-_ROWS = [hard(301, 7), ordinary(301, 3), ordinary(301, 63), ordinary(67, 1003)]
-
-
-def _last_rows(call: Call, x: Operand, dims: Sequence[int]) -> Swept:
-    """These kernels work on a contiguous copy, so the operand's strides do not matter."""
-    rank = x.layout.rank
-    is_last = rank > 0 and [d % rank for d in dims] == list(range(rank - len(dims), rank))
-    require(is_last, "the dimension is not the last")
-    return Swept(call, x, dims, in_order=True, whole_rows=True)
-
-
-def _lane_sum(swept: Swept, values: Expr) -> Expr:
-    variant = swept.call.variant
-    halves = cpp_bool(values.dtype == torch.float32 and variant.math != "libm")
-    scalar_tail = cpp_bool(swept.call.dtype in HALF_FLOATS)
-    order = f"{variant.vector_bytes}, {halves}, {scalar_tail}"
-    return swept.reduce(f"LaneSum<{CPP_TYPES[values.dtype]}, {order}>", values)
 
 
 def _as_compiled(call: Call, x: Operand) -> str:
@@ -49,42 +30,6 @@ def _moments(call: Call, x: Operand, values: Expr) -> tuple[Expr, Expr]:
     reducer = f"RowMoments<{_as_compiled(call, x)}>"
     mean = Reduce(values.dtype, (values,), reducer, 0, 2, False, 1)
     return mean, mean.with_part(1)
-
-
-def _exponentials(call: Call, x: Operand, dim: int) -> tuple[Swept, Expr, Expr, Expr]:
-    """The rows, their peaks, each element less its peak, and the exponential of that."""
-    swept = _last_rows(call, x, [dim])
-    values = swept.read().wide
-    peak = swept.extreme(values, largest=True, sign_matters=False)
-    shifted = values - swept.spread(peak)
-    weights, lanes = vector_math(call, "exp", shifted), call.variant.vector_bytes // 4
-    if call.dtype in HALF_FLOATS and exact_quotient(swept.length, lanes) is None:
-        # Only the 16-bit kernel has a scalar tail.
-        tail = InTail(POSITION, x.layout.numel, swept.length, lanes, None, True)
-        weights = Choose(weights.dtype, (libm("exp", shifted), weights), tail)
-    return swept, peak, shifted, weights
-
-
-@reduction(aten._softmax.default, dtypes=FLOATS, probes=[probe(x, -1, False) for x in _ROWS])
-def softmax(call: Call, x: Operand, dim: int, half_to_float: bool) -> Expr:
-    swept, _, _, weights = _exponentials(call, x, dim)
-    return weights * swept.spread(1 / _lane_sum(swept, weights))
-
-
-@reduction(aten._safe_softmax.default, dtypes=FLOATS, probes=[probe(x, -1) for x in _ROWS])
-def safe_softmax(call: Call, x: Operand, dim: int, dtype: Any = None) -> Expr:
-    """A row of nothing but -inf gives zeros."""
-    require(x.dtype == call.dtype, "the operand is cast")
-    swept, peak, _, _ = _exponentials(call, x, dim)
-    return where(swept.spread(peak).eq(-math.inf), 0, softmax(call, x, dim, False))
-
-
-@reduction(
-    aten._log_softmax.default, dtypes=FULL_FLOATS, probes=[probe(x, -1, False) for x in _ROWS]
-)
-def log_softmax(call: Call, x: Operand, dim: int, half_to_float: bool) -> Expr:
-    swept, _, shifted, weights = _exponentials(call, x, dim)
-    return shifted - swept.spread(vector_math(call, "log", _lane_sum(swept, weights)))
 
 
 def _layer_norm_probes() -> Iterator[Probe]:
@@ -109,7 +54,8 @@ def layer_norm(
     bias: Operand | None,
     eps: Scalar,
 ) -> tuple[Expr, Expr, Expr]:
-    swept = _last_rows(call, x, range(-len(shape), 0))
+    # The kernel works on a contiguous copy, so the operand's strides do not matter.
+    swept = Swept(call, x, range(-len(shape), 0), in_order=True, whole_results=True)
     values = swept.read().wide
     mean, variance = _moments(call, x, values)
     scale = 1 / ieee_sqrt(variance + call.read(eps, values.dtype))
@@ -209,9 +155,13 @@ def batch_norm(
     aten.linalg_vector_norm.default,
     aten.norm.ScalarOpt_dim,
     dtypes=FULL_FLOATS,  # no probe could show the order of a 16-bit norm
-    probes=[probe(x, 2, [-1]) for x in _ROWS],
+    probes=[
+        *(probe(x, order, [-1]) for x in ROWS for order in (2, 1)),
+        *(probe(ordinary(3, 37, 301), order, [1]) for order in (2, 1)),
+        *(probe(hard(301, 37), order, [1]) for order in (math.inf, -math.inf)),
+    ],
 )
-def euclidean_norm(
+def vector_norm(
     call: Call,
     x: Operand,
     order: Scalar = 2,
@@ -220,12 +170,24 @@ def euclidean_norm(
     *,
     dtype: Any = None,
 ) -> Expr:
-    require(order == 2 and x.dtype == call.dtype, "it is another norm, or the operand is cast")
-    if terms := short_row(call, x, dims, 4):
+    """Only the Euclidean norm of a contiguous row is vectorised. The others go in order."""
+    require(order in (1, 2, math.inf, -math.inf), "it is another norm")
+    require(x.dtype == call.dtype, "the operand is cast")
+    if order == 2 and (terms := short_row(call, x, dims, 4)):
         total = terms[0] * terms[0]
         for term in terms[1:]:
             total = call.multiply_add(term, term, total)
         return ieee_sqrt(total)
-    swept = Swept(call, x, dims, whole_rows=True)
-    swept.require_rows()
-    return ieee_sqrt(swept.reduce(f"SquareSum<{_as_compiled(call, x)}>", swept.read()))
+    swept = Swept(call, x, dims, whole_results=order in (1, 2))
+    values = swept.read()
+    if order not in (1, 2):
+        return swept.extreme(abs(values), largest=order == math.inf, sign_matters=False)
+    if order == 2 and swept.domain.sweep == Sweep.ROWS:
+        swept.require_rows()
+        return ieee_sqrt(swept.reduce(f"SquareSum<{_as_compiled(call, x)}>", values))
+    require(swept.kept, "ATen may split the one sum between threads")
+    require(x.layout.is_dense, "the order of elements is unsure")
+    if order == 1:
+        return swept.sum_in_order(abs(values))
+    require(call.variant.loose_chains, "ATen may fuse each square into the sum")
+    return ieee_sqrt(swept.sum_in_order(values * values))

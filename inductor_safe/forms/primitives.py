@@ -6,7 +6,16 @@ import torch
 
 from inductor_safe import environment
 from inductor_safe.forms.call import Call, require
-from inductor_safe.ir.expr import Apply, Checked, Expr, Number, Tile, if_all_negative
+from inductor_safe.ir.expr import (
+    Apply,
+    Checked,
+    Expr,
+    Number,
+    Parameter,
+    Tile,
+    constant,
+    if_all_negative,
+)
 from inductor_safe.ir.index import Index
 from inductor_safe.ir.sizes import Size
 
@@ -59,6 +68,10 @@ def rounded(x: Expr, direction: str) -> Expr:
 def checked(valid: Expr, value: Expr, harmless: Number) -> Expr:
     """`value`. Where it is not valid, the kernel goes on with `harmless`, and declines the call."""
     return where(Checked(torch.bool, (valid,)), value, harmless)
+
+
+def size_value(size: Size) -> Expr:
+    return constant(size) if isinstance(size, int) else Parameter(torch.int64, (), size)
 
 
 def if_below(index: Index, bound: Size, below: Expr, otherwise: Expr) -> Expr:

@@ -69,3 +69,7 @@ def hard(*shape: int) -> Sample:
 
 def indices(*shape: int) -> Sample:
     return Sample(shape, torch.int64, "small")
+
+
+# Rows shorter than a vector, with a tail, and long.
+ROWS = [hard(301, 7), ordinary(301, 3), ordinary(301, 63), ordinary(67, 1003)]

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from inductor_safe.forms.call import Call, Operand, require
+from inductor_safe.forms.primitives import size_value
 from inductor_safe.forms.tails import ATEN_GRAIN
 from inductor_safe.ir.dtypes import CPP_TYPES, held
-from inductor_safe.ir.expr import Expr, Parameter, Reduce, Spread, constant
+from inductor_safe.ir.expr import Expr, Reduce, Spread
 from inductor_safe.ir.index import POSITION, position_among
-from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Sweep
 from inductor_safe.ir.sizes import hint, product, surely_less
 
 Dims = int | Sequence[int] | None
@@ -49,7 +50,8 @@ class Swept:
     """An operand whose `dims` are being reduced. Results come in the order of a contiguous tensor.
 
     `in_order` visits the reduced dimensions by index and not as they lie in memory.
-    `whole_rows` keeps each result on one thread, where elements can use it.
+    `whole_results` keeps each result on one thread, where elements can use it.
+    `in_layers` allows reduced dimensions on both sides of the kept ones, which only sums can take.
     """
 
     def __init__(
@@ -59,7 +61,8 @@ class Swept:
         dims: Dims,
         *,
         in_order: bool = False,
-        whole_rows: bool = False,
+        whole_results: bool = False,
+        in_layers: bool = False,
     ) -> None:
         self.call, self.x, layout = call, x, x.layout
         order = sorted(layout.order) if in_order else list(layout.order)
@@ -73,29 +76,38 @@ class Swept:
         )
         is_sandwich = inner and outer + inner == self.kept and layout.strides[inner[-1]] == 1
         columns = product(layout.sizes[d] for d in inner)
+        is_wide = hint(columns, call.hints) >= _FEWEST_COLUMNS
         self._has_few_columns = bool(is_sandwich) and columns in (2, 3)
-        if is_sandwich and not whole_rows and not self._has_few_columns:
+        if is_sandwich and (is_wide or not whole_results) and not self._has_few_columns:
             counts = (product(layout.sizes[d] for d in outer), self.length, columns)
             self.domain = Domain(Sweep.COLUMNS, *counts)
-            is_wide = hint(columns, call.hints) >= _FEWEST_COLUMNS
             require(is_wide or hint(layout.numel, call.hints) <= 1024, "there are few columns")
             self.index = layout.split(POSITION, order)
+        elif in_layers and layout.is_dense and (layers := self._dims_above_kept(order)):
+            length = product(layout.sizes[d] for d in self.reduced[len(layers) :])
+            count = product(layout.sizes[d] for d in layers)
+            self.domain = Domain(Sweep.LAYERS, results, length, layers=count)
+            self.index = layout.split(POSITION, order)
         else:
-            is_serial = whole_rows or (isinstance(self.length, int) and self.length <= ATEN_GRAIN)
-            sweep = Sweep.TOTAL if results == 1 and not is_serial else Sweep.ROWS
-            self.domain = Domain(sweep, results, self.length)
+            is_short = isinstance(self.length, int) and self.length <= ATEN_GRAIN
+            is_total = results == 1 and not (whole_results or is_short)
+            self.domain = Domain(Sweep.TOTAL if is_total else Sweep.ROWS, results, self.length)
             self.index = layout.split(POSITION, self.kept + self.reduced)
             is_strided = hint(layout.strides[self.reduced[-1]], call.hints) > 4
             require(not is_strided or hint(self.length, call.hints) <= 64, "the rows are strided")
         call.domain = self.domain
 
+    def _dims_above_kept(self, order: list[int]) -> list[int]:
+        """The outer reduced dimensions, if the kept ones follow them and reduced ones follow."""
+        first = order.index(self.kept[0]) if self.kept else 0
+        last = first + len(self.kept)
+        return order[:first] if order[first:last] == self.kept and last < len(order) else []
+
     def read(self, dtype: torch.dtype | None = None) -> Expr:
         return self.x.at(self.index).to(dtype or self.call.dtype)
 
     def count(self, dtype: torch.dtype) -> Expr:
-        if isinstance(self.length, int):
-            return constant(self.length).to(dtype)
-        return Parameter(torch.int64, (), self.length).to(dtype)
+        return size_value(self.length).to(dtype)
 
     def require_rows(self) -> None:
         """That ATen sees one contiguous run per result."""
@@ -103,6 +115,10 @@ class Swept:
         require(layout.is_dense_over(self.reduced), "the reduced dimensions are not contiguous")
         apart = (surely_less(self.length - 1, layout.strides[d]) for d in self.kept)
         require(layout.is_dense or all(apart), "the rows overlap")
+
+    def require_room_to_spread(self) -> None:
+        is_deep = hint(self.length, self.call.hints) > DEEPEST_STRIP
+        require(self.domain.sweep == Sweep.ROWS or not is_deep, "the columns are long")
 
     def reduce(self, reducer: str, values: Expr, dtype: torch.dtype | None = None) -> Expr:
         values = values.to(held(values.dtype))
@@ -116,12 +132,19 @@ class Swept:
         width = self.call.variant.vector_bytes
         if self.domain.sweep == Sweep.COLUMNS or self._has_few_columns:
             require(self.x.layout.is_dense, "the columns are not contiguous")
+        elif self.domain.sweep == Sweep.LAYERS:
+            require(values.dtype == held(values.dtype), "ATen may round after each layer")
         else:
             self.require_rows()
         if self._has_few_columns:  # ATen sums each of them as a row, with no vectors
             require(width >= 4 * values.dtype.itemsize, "the columns may fill a vector")
             stored, width = CPP_TYPES[held(values.dtype)], held(values.dtype).itemsize
         return self.reduce(f"CascadeSum<{stored}, {width}>", values)
+
+    def sum_in_order(self, values: Expr) -> Expr:
+        """One element after another, as ATen's scalar loops add."""
+        reducer = f"SumInOrder<{CPP_TYPES[values.dtype]}>"
+        return Reduce(values.dtype, (values,), reducer, 0, 1, False, 8)
 
     def extreme(self, values: Expr, *, largest: bool, sign_matters: bool = True) -> Expr:
         lanes = values.to(held(values.dtype))

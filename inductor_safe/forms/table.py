@@ -23,7 +23,7 @@ class Access(enum.Enum):
 
     POINTWISE = enum.auto()
     PIECEWISE = enum.auto()  # each operand for only some of the elements
-    GATHER = enum.auto()  # the first operand at places that other tensors name
+    GATHER = enum.auto()  # the first operand at places that other tensors name, or in windows
     REDUCTION = enum.auto()
     WRITE = enum.auto()  # the result goes into the first operand
 

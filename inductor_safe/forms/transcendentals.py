@@ -9,7 +9,7 @@ import torch
 
 from inductor_safe.forms.arithmetic import rsqrt
 from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require
-from inductor_safe.forms.primitives import ieee_sqrt, libm, mkl_math, vector_math
+from inductor_safe.forms.primitives import ieee_sqrt, is_nan, libm, mkl_math, vector_math, where
 from inductor_safe.forms.probes import BINARY, UNARY, Probe, X, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import by_position
@@ -57,6 +57,12 @@ for _op in (aten.exp2, aten.sinh, aten.cosh, aten.atanh):
     _vector_or_libm(_op, UNARY)
 for _op in (aten.atan2, aten.hypot):
     _vector_or_libm(_op, BINARY)
+
+
+@form(aten.xlogy.Tensor, dtypes=FULL_FLOATS, probes=BINARY, pays_alone=False)
+def xlogy(call: Call, a: Operand, b: Operand) -> Expr:
+    x, y = call.read(a), call.read(b)
+    return where(x.eq(0) & ~is_nan(y), 0, x * libm("log", y))
 
 
 @form(

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from inductor_safe.ir.expr import Expr, Reduce, Spread
-from inductor_safe.ir.index import Index
+from inductor_safe.ir.index import POSITION, Index, row_among
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.sizes import Size, product
+
+# Whole columns that are longer than this leave no room in the cache for a strip worth reading.
+DEEPEST_STRIP = 512
 
 
 class Level(enum.Enum):
@@ -22,26 +25,36 @@ class Level(enum.Enum):
 class Sweep(enum.Enum):
     FLAT = "flat"  # no reduction
     ROWS = "rows"  # each result comes from consecutive elements, which may then use it
-    COLUMNS = "columns"  # each result comes from elements that lie `columns` apart
+    COLUMNS = "columns"  # each result comes from elements that lie `columns` apart, and may use it
+    LAYERS = "layers"  # each result comes from one row of every layer
     TOTAL = "total"  # one result, to which every thread adds its share
 
 
 @dataclass(frozen=True)
 class Domain:
-    """Elements as `outer` x `length` x `columns`, reduced over `length`."""
+    """Elements as `layers` x `outer` x `length` x `columns`, reduced over `layers` and `length`."""
 
     sweep: Sweep
     outer: Size
     length: Size = 1
     columns: Size = 1
+    layers: Size = 1
 
     @property
     def elements(self) -> Size:
-        return product((self.outer, self.length, self.columns))
+        return product((self.layers, self.outer, self.length, self.columns))
 
     @property
     def results(self) -> Size:
         return product((self.outer, self.columns))
+
+    @property
+    def result_of_element(self) -> Index:
+        """In a sweep over rows or columns."""
+        if self.sweep == Sweep.ROWS:
+            return row_among(self.results, self.length)
+        outer = row_among(self.outer, product((self.length, self.columns)))
+        return outer * self.columns + POSITION % self.columns
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,10 @@ class Kernel:
     stores: tuple[Store, ...]
     # Evaluated for every element even if no store needs them, since they may decline the call.
     checks: tuple[tuple[Level, Expr], ...]
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [*(store.value for store in self.stores), *(check for _, check in self.checks)]
 
 
 def level_below(level: Level, expr: Expr) -> Level:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from inductor_safe.ir.index import position_among, row_among
-from inductor_safe.ir.nest import Domain, Level, Sweep
+from inductor_safe.ir.index import position_among
+from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Level, Sweep
+from inductor_safe.ir.sizes import Hints, hint
 from inductor_safe.lowering.anchors import Anchor
 from inductor_safe.lowering.tensors import Tensors
 
@@ -124,7 +125,7 @@ class Segment:
                 crosses = (
                     self._group[earlier] in pair and self._group[earlier] is not self._group[later]
                 )
-                if crosses and not _may_share(earlier, later, why, domain):
+                if crosses and not _may_share(earlier, later, why, domain, self.tensors.hints):
                     return
         if not all(self._writes_in_step(a, anchors, domain) for a in anchors if a.target):
             return
@@ -169,7 +170,12 @@ def _common_domain(a: Domain, b: Domain) -> Domain | None:
     return None
 
 
-def _may_share(earlier: Anchor, later: Anchor, why: _After, domain: Domain) -> bool:
+def _holds_whole_results(domain: Domain, hints: Hints) -> bool:
+    is_shallow = hint(domain.length, hints) <= DEEPEST_STRIP
+    return domain.sweep == Sweep.ROWS or (domain.sweep == Sweep.COLUMNS and is_shallow)
+
+
+def _may_share(earlier: Anchor, later: Anchor, why: _After, domain: Domain, hints: Hints) -> bool:
     if why != _After.READS_VALUE:
         return why != _After.STRICTLY
     made_at = earlier.level_in(domain)
@@ -178,8 +184,8 @@ def _may_share(earlier: Anchor, later: Anchor, why: _After, domain: Domain) -> b
             continue
         if level == made_at:
             in_step = position_among(earlier.layout.numel)
-        elif level == Level.ELEMENT and domain.sweep == Sweep.ROWS:
-            in_step = row_among(domain.results, domain.length)
+        elif level == Level.ELEMENT and _holds_whole_results(domain, hints):
+            in_step = domain.result_of_element
         else:
             return False
         if load.args or load.index != in_step:

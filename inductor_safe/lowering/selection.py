@@ -153,6 +153,10 @@ class Selection:
                 if not isinstance(size, int):
                     call.assume(sympy.Ge(size, 2), "a changing size is 0 or 1")
         lowered = calls.run_form(form, call, *arguments)
+        if domain := lowered.domain:
+            # An output's level is told by its size, and a trace may spell one size in two ways.
+            is_told = all(out.numel in (domain.elements, domain.results) for out in outputs)
+            require(is_told, "the trace gives the result another size than the operand")
         parts = list(walk(lowered.values))
         shuffled = {p.buffer for p in parts if isinstance(p, Load) and p.index.has_quotient}
         is_cast = lambda x: x.dtype not in (dtype, torch.bool) and form.access != Access.GATHER  # noqa: E731

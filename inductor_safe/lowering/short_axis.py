@@ -22,8 +22,7 @@ _BY_LANE_COST = 3
 def written_out(kernel: Kernel) -> Kernel:
     if kernel.domain.sweep != Sweep.FLAT:
         return kernel
-    roots = [*(store.value for store in kernel.stores), *(check for _, check in kernel.checks)]
-    parts = list(walk(roots))
+    parts = list(walk(kernel.roots))
     for length in range(2, _LONGEST + 1):
         rows = exact_quotient(kernel.domain.elements, length)
         if rows is not None and _pays(kernel, parts, length):

@@ -26,6 +26,7 @@ from inductor_safe.ir.dtypes import HALF_FLOATS
 from inductor_safe.lowering.plan import plan_graph
 from inductor_safe.lowering.selection import Selection
 from inductor_safe.lowering.tensors import Tensors, tensors_in
+from inductor_safe.plain_eager import on_one_thread
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, cancelling, sample
 
 MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
@@ -129,6 +130,19 @@ class Trial:
         """How the kernels depart from ATen, if they do."""
         if not self.kernels:
             return f"it covers none of its probes: {self.refusals[0]}"
+        found = self._difference_over_draws()
+        # A kernel that splits its own work has a second copy of its loops for when it does not,
+        # and ATen's compiler may have fused other multiply-adds in that one.
+        splits_own_work = any(
+            isinstance(x, Sample) and x.shape for probe in self.form.probes for x in probe.args
+        )
+        if not found and splits_own_work and torch.get_num_threads() > 1:
+            with on_one_thread():
+                found = self._difference_over_draws()
+            return found and f"{found}, on one thread"
+        return found
+
+    def _difference_over_draws(self) -> str | None:
         program = Program(self.wrapper, CompiledGraph("inference", (), ()))
         inputs = {node: self._make_tensor(*key) for key, node in self._inputs.items()}
         found = self._difference_on(program, inputs, and_scalar_loop=True)

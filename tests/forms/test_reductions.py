@@ -8,13 +8,9 @@ import torch.nn.functional as F
 
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, short_name
 from inductor_safe.selfcheck.samples import cancelling
-from tests.fusing import Fused, compiled, fused, threads
+from tests.fusing import Fused, compiled, fused, threads, values
 
 WIDTHS = [*range(2, 140), 255, 256, 511, 512, 513, 1023, 2047, 2048, 2049, 8191, 8193, 50257]
-
-
-def values(*shape, dtype=torch.float32):
-    return (torch.randn(shape) * 2.0 ** torch.randint(-3, 4, shape)).to(dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
@@ -113,7 +109,7 @@ def test_other_layouts_and_several_dimensions():
 
 
 def test_a_sum_whose_order_is_not_known_is_left_to_aten():
-    fused(lambda x: (x + 1).sum((0, 2)), values(9, 5, 37), aten_calls=["sum"])
+    fused(lambda x: (x + 1).sum((0, 2)), values(9, 5, 7, 37), aten_calls=["sum"])
 
 
 def test_an_intermediate_that_only_feeds_reductions_is_not_stored():
@@ -159,3 +155,11 @@ def test_a_loss_whose_knee_has_no_exact_half_is_left_to_aten():
         return F.smooth_l1_loss(x * 1e-38, y * 1e-38, reduction="none", beta=1e-45)
 
     fused(fn, values(99), values(99), aten_calls=["smooth_l1_loss"])
+
+
+def test_a_result_whose_size_the_trace_spells_in_another_way():
+    def fn(x):
+        return F.group_norm(x.view(-1, 2, x.shape[1]), 2) + 1
+
+    program = Fused(fn, values(10, 77), dynamic=True, aten_calls=["native_group_norm"])
+    program.check(values(100, 37))

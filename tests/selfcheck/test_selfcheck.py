@@ -7,10 +7,12 @@ from inductor_safe import environment, selfcheck
 from inductor_safe.decisions import Cause
 from inductor_safe.forms import BY_NAME, BY_OP, variants
 from inductor_safe.forms.primitives import where
+from inductor_safe.forms.probes import ordinary, probe
 from inductor_safe.forms.table import aten
 from inductor_safe.forms.tails import by_position
 from inductor_safe.selfcheck import search, store
-from tests.fusing import compiled, short_names
+from inductor_safe.selfcheck.trial import Trial
+from tests.fusing import compiled, short_names, threads
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,23 @@ def test_a_wrong_form_is_switched_off_and_says_so(monkeypatch, arithmetic):
     assert "0.0 for -0.0" in call.reason.detail
     assert len(graph.kernels) == 2
     assert [v.form for v in selfcheck.known_verdicts() if v.variant is None] == ["relu"]
+
+
+def test_a_form_that_is_wrong_only_on_one_thread_is_switched_off(monkeypatch):
+    def scaled(x):
+        return x * 3 if torch.get_num_threads() == 1 else x * 2
+
+    wrong = dataclasses.replace(
+        BY_NAME["neg"],
+        ops=(scaled,),
+        arithmetic=lambda call, x: call.read(x) * 2,
+        probes=(probe(ordinary(5, 37)),),
+    )
+    monkeypatch.setitem(BY_OP, scaled, wrong)
+    with threads(2):
+        difference = Trial(wrong, torch.float32, variants.candidates()[0]).difference()
+        assert torch.get_num_threads() == 2
+    assert difference.endswith("on one thread")
 
 
 def test_the_matching_variant_is_found_when_the_likeliest_is_wrong(monkeypatch):
