@@ -144,7 +144,8 @@ class _Writer:
             return self._constant(node.target)
         function = function_for(node) if is_aten(node) else f"torch.ops.{node.target}"
         short = node.target.overloadpacket.__name__.strip("_")
-        return self.functions.setdefault(function, f"_{short}_{len(self.functions)}")
+        # The number comes first: `_softmax_1` could be the name of a node.
+        return self.functions.setdefault(function, f"_op{len(self.functions)}_{short}")
 
     def _expression(self, node: Node, first: str | None = None) -> str:
         if node.op == "get_attr":

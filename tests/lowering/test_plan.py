@@ -165,3 +165,12 @@ def test_repeated_shuffles_keep_the_source_small(step):
     module = make_fx(fn, tracing_mode="fake")(torch.randn(210))
     plan = plan_graph(module.graph, lambda keys: dict.fromkeys(keys, candidates()[0]))
     assert sum(len(kernel.text) for kernel in write_wrapper(plan, module).kernels) < 30_000
+
+
+def test_the_wrappers_names_for_ops_are_not_those_of_their_results():
+    def fn(x):
+        for _ in range(4):
+            x = (x * 2).softmax(0)
+        return x
+
+    fused(fn, torch.randn(2000, 9), aten_calls=["_softmax"] * 4)
