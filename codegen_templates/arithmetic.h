@@ -124,7 +124,7 @@ SAFE_INLINE V inline_exp(V x) {
   series = 1.0f + fma(rest * rest, series, rest);
   // Where the result is a normal number or zero, the power of two goes straight into its exponent.
   const auto is_normal = magnitude(x) < 86.0f;
-  if (__builtin_expect(!any_lane(~(is_normal | (x < -104.0f))), 1)) {
+  if (__builtin_expect(all_lanes(is_normal | (x < -104.0f)), 1)) {
     return (V)(((Bits<V>)series + ((Bits<V>)shifted << 23)) & is_normal);
   }
   // Otherwise it goes on in two halves, so that each half is a normal number.

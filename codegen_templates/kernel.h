@@ -3,5 +3,6 @@
 
 #include "binding.h"
 #include "moments.h"
+#include "patches.h"
 #include "runs.h"
 #include "variance.h"

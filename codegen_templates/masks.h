@@ -37,6 +37,18 @@ SAFE_INLINE bool any_lane(M mask) {
   return fold_halves(mask, [](auto a, auto b) SAFE_LAMBDA { return a | b; }) != 0;
 }
 
+template <class M>
+SAFE_INLINE bool all_lanes(M mask) {
+#ifdef SAFE_AVX2
+  if constexpr (sizeof(M) == 16 || sizeof(M) == 32) {
+    int signs;
+    asm("vmovmskps %1, %0" : "=r"(signs) : "x"(mask));
+    return signs == (1 << sizeof(M) / 4) - 1;
+  }
+#endif
+  return !any_lane(~mask);
+}
+
 template <class M, class Count>
 SAFE_INLINE bool any_lane(M mask, Count count) {
   if constexpr (is_full<Count>) {

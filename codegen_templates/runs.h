@@ -69,18 +69,19 @@ class Tails {
 
 // Calls `body(offset, count)` over a run. The last vector steps back to be a full one, unless
 // the kernel overwrites what it reads and so must visit each element once.
+// A run in one of ATen's scalar tails is never given `Full`, so that loop has no call into libm.
 template <int L, bool VisitOnce, class Body>
-SAFE_INLINE void each_vector(int64_t run, Body body) {
-  if constexpr (VisitOnce) {
-    int64_t i = 0;
-    for (; i + L <= run; i += L) body(i, Full<L>{});
-    if (i < run) body(i, int(run - i));
-  } else if (run >= L) {
-    const int64_t last = run - L;
-    for (int64_t i = 0; i < run; i += L) body(lesser(i, last), Full<L>{});
-  } else {
-    body(0, int(run));
+SAFE_INLINE void each_vector(int64_t run, bool in_tail, Body body) {
+  int64_t i = 0;
+  if (run >= L && !in_tail) {
+    if constexpr (VisitOnce) {
+      for (; i + L <= run; i += L) body(i, Full<L>{});
+    } else {
+      for (const int64_t last = run - L; i < run; i += L) body(lesser(i, last), Full<L>{});
+      return;
+    }
   }
+  for (; i < run; i += L) body(i, int(lesser<int64_t>(L, run - i)));
 }
 
 }  // namespace safe

@@ -52,7 +52,12 @@ class CascadeSum {
 
   SAFE_INLINE void add(const T* x, int64_t count) {
     if (length_ < width) return add_short(x);
-    const T* const end = x + count;
+    const V total = of_vectors(x, count);
+    if (left_ == 0) finish(total, x + count, count % width);
+  }
+
+  // Takes the whole vectors. Once the row has ended, returns their total.
+  SAFE_INLINE V of_vectors(const T* x, int64_t count) {
     for (int64_t groups = count / (ways * width); groups > 0;) {
       const int64_t taken = lesser(groups, cascade_.until_carry());
       for (int64_t group = 0; group < taken; ++group, x += ways * width) {
@@ -67,7 +72,25 @@ class CascadeSum {
       });
     }
     left_ -= count;
-    if (left_ == 0) finish(x, count % (ways * width), end);
+    return left_ == 0 ? fold_ways(x, count % (ways * width)) : V{};
+  }
+
+  // As many rows as a vector has lanes, each long enough to fill one. Turned on their side, the
+  // last steps of them all are a few vector additions.
+  static constexpr int abreast = lanes, shortest = width;
+  SAFE_INLINE static void of_rows(T* results, const T* x, int64_t length) {
+    V totals[lanes], sum{};
+#pragma GCC unroll 1
+    for (int row = 0; row < lanes; ++row) {
+      totals[row] = CascadeSum(length).of_vectors(x + row * length, length);
+    }
+    for (int64_t i = length - length % width; i < length; ++i) {
+      sum += from_lanes<V>([&](int row) SAFE_LAMBDA { return x[row * length + i]; });
+    }
+    transpose(totals);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < lanes; ++lane) sum += totals[lane];
+    write_vector(results, sum);
   }
 
   // Threads leave their totals in the tensor's dtype, in one slot per thread, used or not.
@@ -103,7 +126,7 @@ class CascadeSum {
   }
 
   // No total is ever -0, so adding a level or a way that took nothing can be left out.
-  SAFE_INLINE void finish(const T* x, int64_t rest, const T* end) {
+  SAFE_INLINE V fold_ways(const T* x, int64_t rest) {
     if (length_ >= 16 * ways * width) {
       each_way([&](int way) SAFE_LAMBDA {
         sums_[0][way] = sums_[0][way] + sums_[1][way] + sums_[2][way] + sums_[3][way];
@@ -113,8 +136,12 @@ class CascadeSum {
 #pragma GCC unroll 3
     for (int64_t i = 0; i < rest / width; ++i) total += read(x + i * width);
     if (length_ >= ways * width) total = total + sums_[0][1] + sums_[0][2] + sums_[0][3];
+    return total;
+  }
+
+  SAFE_INLINE void finish(V total, const T* end, int64_t tail) {
 #pragma GCC unroll 4
-    for (int64_t i = -(rest % width); i < 0; ++i) result += end[i];
+    for (int64_t i = -tail; i < 0; ++i) result += end[i];
     asm("" : "+m"(total));  // from memory each lane is one instruction, and no shuffle
 #pragma GCC unroll 16
     for (int lane = 0; lane < lanes; ++lane) result += total[lane];
@@ -254,11 +281,23 @@ class ThreadTotals {
   const int64_t threads_;
 };
 
+template <class Reducer, class = void>
+constexpr bool goes_abreast = false;
+template <class Reducer>
+constexpr bool goes_abreast<Reducer, std::enable_if_t<(Reducer::abreast > 1)>> = true;
+
 // Reduces each of `rows` rows. False if a result is not sure to be ATen's.
 template <class Reducer, class Result, class T>
 SAFE_INLINE bool reduce_rows(Result* results, const T* x, int64_t rows, int64_t length) {
   bool decided = true;
-  for (int64_t row = 0; row < rows; ++row) {
+  int64_t row = 0;
+  if constexpr (goes_abreast<Reducer>) {
+    const bool pays = length >= Reducer::shortest && length <= 256;
+    for (; pays && row + Reducer::abreast <= rows; row += Reducer::abreast) {
+      Reducer::of_rows(results + row, x + row * length, length);
+    }
+  }
+  for (; row < rows; ++row) {
     Reducer reducer(length);
     reducer.add(x + row * length, length);
     results[row] = reducer.result;

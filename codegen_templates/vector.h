@@ -131,8 +131,21 @@ SAFE_INLINE Lane<V> fold_halves(V value, F combine) {
   }
 }
 
+// Swaps the off-diagonal blocks of a square, from the largest blocks down to single lanes.
+template <class V, int L, int Block = L / 2>
+SAFE_INLINE void transpose(V (&rows)[L]) {
+#pragma GCC unroll 16
+  for (int k = 0; k < L; ++k) {
+    if (k & Block) continue;
+    const V a = rows[k], b = rows[k + Block];
+    rows[k] = from_lanes<V>([&](int i) SAFE_LAMBDA { return i & Block ? b[i ^ Block] : a[i]; });
+    rows[k + Block] = from_lanes<V>([&](int i) SAFE_LAMBDA { return i & Block ? b[i] : a[i ^ Block]; });
+  }
+  if constexpr (Block > 1) transpose<V, L, Block / 2>(rows);
+}
+
 template <class T>
-SAFE_INLINE T lesser(T a, T b) {
+SAFE_INLINE constexpr T lesser(T a, T b) {
   return a < b ? a : b;
 }
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import sympy
 
+from inductor_safe.codegen.patches import patches_for
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Expr, Spread, walk
 from inductor_safe.ir.index import InTail
@@ -35,9 +36,14 @@ class Frame:
         self.slots: dict[tuple[Level, Expr], str] = {}
         self.tails: dict[str, str] = {}
         self.routines: dict[str, None] = {}
-        # Columns whose elements use their results go in strips. A block is then one row of a strip.
+        # Columns whose elements use their results go in strips.
         has_spread = any(isinstance(expr, Spread) for expr in walk(kernel.roots))
         self.in_strips = kernel.domain.sweep == Sweep.COLUMNS and has_spread
+        self.patches = patches_for(kernel, hints)
+
+    def goes_by_row(self, level: Level) -> bool:
+        """Whether a block is one row of a strip or patch, with the rows `above` it in scratch."""
+        return level == Level.ELEMENT and (self.in_strips or self.patches is not None)
 
     def size(self, size: Size) -> str:
         """Polynomials are computed here; anything else is computed by Python and passed in."""
@@ -54,10 +60,10 @@ class Frame:
 
     def slot(self, level: Level, expr: Expr) -> str:
         """Where the current block of `expr` starts."""
-        name = self.slots.setdefault((level, expr), f"scratch{len(self.slots)}")
-        return (
-            f"{name}.data + above" if self.in_strips and level == Level.ELEMENT else f"{name}.data"
-        )
+        return self.scratch(level, expr) + (" + above" if self.goes_by_row(level) else "")
+
+    def scratch(self, level: Level, expr: Expr) -> str:
+        return self.slots.setdefault((level, expr), f"scratch{len(self.slots)}") + ".data"
 
     def routine(self, name: str) -> str:
         self.routines[name] = None

@@ -12,15 +12,16 @@ from dataclasses import dataclass
 import sympy
 
 from inductor_safe import environment
+from inductor_safe.codegen.addresses import Addresses
 from inductor_safe.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.codegen.loop import Loop
+from inductor_safe.codegen.patches import Patches
 from inductor_safe.codegen.stages import Stage, in_memory, schedule
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
-from inductor_safe.ir.expr import Expr, Load, Reduce, Tile, cost, walk
-from inductor_safe.ir.index import POSITION, Quotient
+from inductor_safe.ir.expr import Expr, Load, Reduce, Tile, cost
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Kernel, Level, Sweep
-from inductor_safe.ir.sizes import Hints, Size, exact_quotient, hint
+from inductor_safe.ir.sizes import Hints
 
 # Elements per block: enough to repay a tile call, few enough that the scratch stays in L1.
 _BLOCK = 1024
@@ -133,7 +134,7 @@ class _Writer:
         return lines
 
     def _on_each_block(self, level: Level, lines: list[str]) -> list[str]:
-        if not self.frame.in_strips or level == Level.RESULT:
+        if not self.frame.goes_by_row(level):
             return lines
         opening = "each_row([&](int64_t begin, int64_t end, int64_t above) SAFE_LAMBDA {"
         return [opening, *indented(lines), "});"]
@@ -199,31 +200,31 @@ class _Writer:
         overwrites = any(store.in_place for store in self.kernel.stores)
         return "in_shares_or_not_at_all" if overwrites else "in_shares"
 
-    def _length_of_crossed_rows(self) -> Size | None:
-        """The row length, if a load takes each element of a long row from another cache line."""
-        hints = self.frame.hints
-        for load in walk([store.value for store in self.kernel.stores]):
-            if isinstance(load, Load) and hint(load.index.step, hints) * load.dtype.itemsize >= 64:
-                atoms = (atom for atom in load.index.terms if isinstance(atom, Quotient))
-                lengths = [atom.divisor for atom in atoms if atom.index == POSITION]
-                length = min(lengths, key=lambda size: hint(size, hints), default=0)
-                if hint(length, hints) > 64 and exact_quotient(self.domain.elements, length):
-                    return length
-        return None
+    def _patches(self, patches: Patches) -> list[str]:
+        frame, length = self.frame, self.frame.size(patches.length)
+        turn = []
+        for load in patches.turned:
+            head: list[str] = [f"int64_t p = (top + row) * {length} + column, run = 1;"]
+            offset = Addresses(frame, head, None).at_start(load.index)
+            start = f"[&](int64_t row) SAFE_LAMBDA {{ {' '.join(head)} return {offset}; }}"
+            tensor = f"{frame.buffers[load.buffer]}, {start}, {frame.size(load.index.step)}"
+            turn.append(f"read_patch({frame.scratch(Level.ELEMENT, load)}, {tensor}, rows, width);")
+        self.in_scratch[Level.ELEMENT].update(patches.turned)
+        return filled(
+            "patches",
+            rows=frame.size(patches.rows),
+            length=length,
+            grain=str(self._grain),
+            in_shares=self._in_shares,
+            turn=turn,
+            stages=self._stage_lines(self.stages),
+            setup=self._setup({Level.ELEMENT: "patch_rows * patch_columns"}),
+        )
 
     def _flat(self) -> list[str]:
+        if self.frame.patches:
+            return self._patches(self.frame.patches)
         stages = self._stage_lines(self.stages)
-        length = None if self.frame.slots else self._length_of_crossed_rows()
-        if length is not None:
-            return filled(
-                "patches",
-                rows=self.frame.size(exact_quotient(self.domain.elements, length)),
-                length=self.frame.size(length),
-                grain=str(self._grain),
-                in_shares=self._in_shares,
-                stages=stages,
-                setup=self._setup({}),
-            )
         return filled(
             "flat",
             elements=self.frame.size(self.domain.elements),

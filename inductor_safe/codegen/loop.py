@@ -26,7 +26,7 @@ from inductor_safe.ir.expr import (
     Spread,
     walk,
 )
-from inductor_safe.ir.index import Index
+from inductor_safe.ir.index import Index, InTail
 from inductor_safe.ir.nest import Level, Store, Sweep
 from inductor_safe.ir.sizes import hint
 
@@ -43,10 +43,11 @@ class _Scope:
     values: collections.ChainMap[Expr, str]
     is_branch: bool = False
     lane_guards: tuple[str, ...] = ()
+    is_rare: bool = False  # so its types need not fit a register
 
-    def branch(self, lane_guard: str | None = None) -> _Scope:
+    def branch(self, lane_guard: str | None = None, *, is_rare: bool = False) -> _Scope:
         guards = (*self.lane_guards, lane_guard) if lane_guard else self.lane_guards
-        return _Scope([], self.values.new_child(), True, guards)
+        return _Scope([], self.values.new_child(), True, guards, is_rare or self.is_rare)
 
 
 class Loop:
@@ -58,6 +59,7 @@ class Loop:
         is_long = has_rows and hint(domain.length, frame.hints) >= SHORTEST_RUN
         self.addresses = Addresses(frame, self.head, domain.length if is_long else None)
         self.body = _Scope([], collections.ChainMap())
+        self.tail_flags: dict[str, None] = {}
         self.uniform: set[Expr] = set()
         self.on_bytes = self._is_only_logic()
         self.widest = "int8_t" if self.on_bytes else "float"
@@ -68,6 +70,8 @@ class Loop:
         for check in stage.checks:
             self._value(check, body)
         for expr in stage.spills:
+            if expr in self.in_scratch:
+                continue
             body.lines.append(f"write_vector({self._in_slot(expr)}, {self._value(expr, body)});")
         overwrites = [store for store in stage.stores if store.in_place]
         for store in overwrites:  # every load comes before the first of these
@@ -75,6 +79,7 @@ class Loop:
         for store in sorted(stage.stores, key=lambda store: store.in_place):
             self._store(store)
         begin, end = BOUNDS[stage.level]
+        in_tail = " || ".join(self.tail_flags) or "false"
         once = "true" if overwrites else "false"
         opening = [f"for (int64_t p = {begin}, run; p < {end}; p += run) {{", f"  run = {end} - p;"]
         if self.addresses.uses_row:  # in this shape the compiler sees how long a row's run is
@@ -87,7 +92,7 @@ class Loop:
             *opening,
             f"  constexpr int L = lanes_for<{self.widest}>;",
             *indented(self.head),
-            f"  each_vector<L, {once}>(run, [&](int64_t i, auto count) SAFE_LAMBDA {{",
+            f"  each_vector<L, {once}>(run, {in_tail}, [&](int64_t i, auto count) SAFE_LAMBDA {{",
             *indented(indented(body.lines)),
             "  });",
             "}",
@@ -149,7 +154,7 @@ class Loop:
         if hoisted:
             self.uniform.add(expr)
             scope = _Scope(self.head, collections.ChainMap(self.body.values.maps[0]))
-        elif expr.dtype.itemsize == 8:
+        elif expr.dtype.itemsize == 8 and not scope.is_rare:
             self.widest = "double"
         if isinstance(expr, Choose) and expr not in self.in_scratch:
             scope.values[expr] = self._choice(expr, scope)
@@ -248,9 +253,12 @@ class Loop:
         name = self._fresh_name()
         if of_lane is None:
             scope.lines.append(f"Vec<{lane_type(expr)}, L> {name};")
-            test = f"__builtin_expect({of_run}, 0)" if expr.certain_args else of_run
+            test, has_tail = of_run, isinstance(expr.condition, InTail)
+            if of_run and has_tail:
+                self.tail_flags[of_run] = None
+                test = f"!is_full<decltype(count)> && {of_run}"
             for opening, side in zip((f"if ({test}) {{", "} else {"), expr.args, strict=True):
-                branch = scope.branch()
+                branch = scope.branch(is_rare=has_tail and side is expr.args[0])
                 branch.lines.append(f"{name} = {self._value(side, branch)};")
                 scope.lines += [opening, *indented(branch.lines)]
             scope.lines.append("}")

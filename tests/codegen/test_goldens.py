@@ -37,7 +37,7 @@ for (int64_t p = begin, run; p < end; p += run) {
   constexpr int L = lanes_for<float>;
   const int64_t q0 = run_quotient<true>(p, 100, 1, run);
   const int64_t at1 = p + q0 * -100;
-  each_vector<L, false>(run, [&](int64_t i, auto count) SAFE_LAMBDA {
+  each_vector<L, false>(run, false, [&](int64_t i, auto count) SAFE_LAMBDA {
     const auto v1 = load<L>(in0 + p + i, count);
     const auto v2 = cast<Bool, float>(v1);
     store(out0 + p + i, v2, count);
@@ -59,7 +59,7 @@ for (int64_t p = begin, run; p < end; p += run) {
   constexpr int L = lanes_for<float>;
   const auto v2 = splat<L>(0.10000000149011612f);
   const auto v5 = splat<L>(0.10009765625f);
-  each_vector<L, false>(run, [&](int64_t i, auto count) SAFE_LAMBDA {
+  each_vector<L, false>(run, false, [&](int64_t i, auto count) SAFE_LAMBDA {
     const auto v1 = load<L>(in0 + p + i, count);
     const auto v3 = v1 * v2;
     const auto v4 = round_clean_to_bfloat16(v3);
@@ -79,7 +79,7 @@ def test_a_row_reduction_between_two_stages():
 for (int64_t p = begin, run; p < end; p += run) {
   run = end - p;
   constexpr int L = lanes_for<float>;
-  each_vector<L, false>(run, [&](int64_t i, auto count) SAFE_LAMBDA {
+  each_vector<L, false>(run, false, [&](int64_t i, auto count) SAFE_LAMBDA {
     const auto v1 = load<L>(in0 + p + i, count);
     const auto v2 = v1 * v1;
     write_vector(scratch0.data + (p - begin) + i, v2);
@@ -92,7 +92,7 @@ for (int64_t row = first_result; row < last_result; ++row) {
     run = length - done;
     constexpr int L = lanes_for<float>;
     const auto v2 = broadcast<L>((scratch1.data - first_result) + row);
-    each_vector<L, false>(run, [&](int64_t i, auto count) SAFE_LAMBDA {
+    each_vector<L, false>(run, false, [&](int64_t i, auto count) SAFE_LAMBDA {
       const auto v1 = load<L>(in0 + p + i, count);
       const auto v3 = v1 / v2;
       store(out0 + p + i, v3, count);

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fusing import Fused, fused
+from inductor_safe.ir.dtypes import ALL, short_name
+from tests.fusing import Fused, fused, threads
 
 MOVES = [
     lambda x: x.transpose(0, -1),
@@ -89,3 +90,31 @@ def test_integer_division_by_zero_raises_eagers_error():
     b[-1] = 0
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         program.program([a, b])
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=short_name)
+def test_transposed_reads_of_every_size(dtype):
+    def fn(x, y):
+        turned = x.transpose(1, 2)
+        return torch.where(y.bool(), y, turned), turned.contiguous().double()
+
+    def operands(batch, rows, columns):
+        shapes = ((batch, rows, columns), (batch, columns, rows))
+        return [
+            torch.randint(0, 99, shape).to(dtype) * (torch.rand(shape) < 0.5) for shape in shapes
+        ]
+
+    program = Fused(fn, *operands(3, 70, 77), dynamic=True)
+    assert all("read_patch" in kernel.text for kernel in program.program.wrapper.kernels)
+    for count, rows in enumerate((2, 7, 8, 9, 17, 64, 1007, 1009, 2030)):
+        with threads(1 + count % 4):
+            for columns in (2, 7, 8, 9, 16, 67):
+                program.check(*operands(3, rows, columns))
+
+
+def test_transposed_reads_beside_tiles_tails_and_padding():
+    def fn(x, y):
+        padded = F.pad(x.T, (1, -1, -1, 1))
+        return (y + x.T).exp().sigmoid() * x.T, y + padded, y + x.T.tanh(), y.copy_(y + x.T)
+
+    fused(fn, torch.randn(1100, 37), torch.randn(37, 1100))
