@@ -36,8 +36,9 @@ class ColumnCascade {
 
  public:
   ColumnCascade(int64_t rows, int64_t columns) : cascade_(rows), columns_(columns) {
-    for (T* level : sums_) {
-      across<T>(columns_, [&](int64_t i, auto) SAFE_LAMBDA { write_vector(level + i, V{}); });
+    while (levels_ < Cascade::levels && rows >> levels_ * cascade_.power) ++levels_;
+    for (int level = 0; level < levels_; ++level) {
+      across<T>(columns_, [&](int64_t i, auto) SAFE_LAMBDA { write_vector(sums_[level] + i, V{}); });
     }
   }
 
@@ -55,7 +56,7 @@ class ColumnCascade {
 
   // Gathers the levels. A second call changes nothing.
   const T* total() {
-    for (int level = 1; level < Cascade::levels; ++level) carry(level, 0);
+    for (int level = 1; level < levels_; ++level) carry(level, 0);
     return sums_[0];
   }
 
@@ -69,6 +70,7 @@ class ColumnCascade {
 
   Cascade cascade_;
   const int64_t columns_;
+  int levels_ = 1;  // those that so many rows can reach
   alignas(64) T sums_[Cascade::levels][Capacity];
 };
 

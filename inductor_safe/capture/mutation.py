@@ -22,6 +22,9 @@ from inductor_safe.capture.aliasing import Memory, is_view, source_of, writes
 
 aten = torch.ops.aten
 
+# Into a slice, only these are worth a twin: any other may stay an ATen call, and then cost a copy.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "clamp", "relu"})
+
 Evaluate = Callable[[OpOverload, Any, Any], Any]
 
 
@@ -29,15 +32,48 @@ def remove_in_place_calls(graph: Graph, evaluate: Evaluate) -> None:
     memory = Memory(graph.nodes)
     moved: set[Node] = set()
     for node in list(graph.nodes):
+        if _fills_where_true(node, memory):
+            target, (mask,), value = node.args[:3]
+            node.target, node.args = aten.masked_fill_.Tensor, (target, mask, value)
         functional = _functional_twin(node.target) if isinstance(node.target, OpOverload) else None
         if functional is None or not _is_plain_update(node, functional, memory, evaluate):
             continue
         node.target = functional
-        if _write_can_be_seen(node, memory):
+        if _has_gaps(node.all_input_nodes[0]) or _write_can_be_seen(node, memory):
             _write_back(node, memory)
         else:
             moved.add(node)
     _move_aliases(graph, moved)
+
+
+def _fills_where_true(node: Node, memory: Memory) -> bool:
+    """Whether this is `x[mask] = number`, which ATen hands to `masked_fill_` too."""
+    if node.target is not aten.index_put_.default or any(node.args[3:]) or node.kwargs:
+        return False
+    picks: Any = node.args[1]
+    if len(picks) != 1 or len({memory.owner[x] for x in node.all_input_nodes}) != 3:
+        return False
+    target, mask, value = (operand.meta["val"] for operand in node.all_input_nodes)
+    return (
+        (mask.dtype, mask.dim(), value.dtype, value.dim())
+        == (torch.bool, target.dim(), target.dtype, 0)
+        and statically_known_true(sym_eq(tuple(mask.shape), tuple(target.shape)))
+        and not _has_gaps(node.all_input_nodes[0])
+    )
+
+
+def _has_gaps(node: Node) -> bool:
+    return not is_non_overlapping_and_dense_or_false(node.meta["val"])
+
+
+def _is_sliced_from_dense(tensor: Tensor) -> bool:
+    """Whether the dimensions nest, outermost first, so that a loop meets each element once."""
+    reach = 0
+    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+        if not statically_known_true(size == 1) and not statically_known_true(stride > reach):
+            return False
+        reach += (size - 1) * stride
+    return True
 
 
 def _move_aliases(graph: Graph, moved: set[Node]) -> None:
@@ -58,7 +94,8 @@ def _functional_twin(op: OpOverload) -> OpOverload | None:
     packet = getattr(aten, op._opname[:-1], None)
     for overload in packet.overloads() if packet else ():
         twin = getattr(packet, overload)
-        if _parameters(twin) == _parameters(op) and torch.Tag.pointwise in twin.tags:
+        is_pointwise = torch.Tag.pointwise in twin.tags or twin is aten.masked_fill.Tensor
+        if _parameters(twin) == _parameters(op) and is_pointwise:
             return None if torch.Tag.nondeterministic_seeded in twin.tags else twin
     return None
 
@@ -73,14 +110,17 @@ def _is_plain_update(node: Node, twin: OpOverload, memory: Memory, evaluate: Eva
     if any(memory.owner[other] is memory.owner[target] for other in others):
         return False
     before: Tensor = target.meta["val"]
-    if before.is_conj() or before.is_neg() or not is_non_overlapping_and_dense_or_false(before):
+    if before.is_conj() or before.is_neg():
+        return False
+    # Rows with gaps between them are rows to the twin's loop too, though its result has no gaps.
+    has_gaps = _has_gaps(target)
+    if has_gaps and not (twin._opname in _ARITHMETIC and _is_sliced_from_dense(before)):
         return False
     after = evaluate(twin, *map_arg((node.args, node.kwargs), lambda n: n.meta["val"]))
     if (after.dtype, after.dim()) != (before.dtype, before.dim()):
         return False
-    if not statically_known_true(
-        sym_eq((*after.shape, *after.stride()), (*before.shape, *before.stride()))
-    ):
+    compared = [(*x.shape, *(() if has_gaps else x.stride())) for x in (after, before)]
+    if not statically_known_true(sym_eq(*compared)):
         return False
     node.meta["val"] = after
     return True
@@ -103,7 +143,8 @@ def _write_back(node: Node, memory: Memory) -> None:
     """Follow `node` with a `copy_` into the tensor that it used to update."""
     owner, here = memory.owner[node], memory.position[node]
     target = node.all_input_nodes[0]
-    if _is_overwritten_unread(target, node, memory):
+    has_gaps = _has_gaps(target)  # then a reader's bits may depend on which of the two it takes
+    if not has_gaps and _is_overwritten_unread(target, node, memory):
         earlier = target
         target, value = earlier.all_input_nodes
         node.replace_input_with(earlier, value)
@@ -119,7 +160,7 @@ def _write_back(node: Node, memory: Memory) -> None:
     memory.members[owner].append(copy)
     for user in readers:
         only_reads = isinstance(user.target, OpOverload) and not is_view(user) and not writes(user)
-        if not (only_reads and memory.position[user] < next_write):
+        if has_gaps or not (only_reads and memory.position[user] < next_write):
             user.replace_input_with(node, copy)
 
 

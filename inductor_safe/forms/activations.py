@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from inductor_safe.forms.call import Call, Operand, Scalar, require
+from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require
 from inductor_safe.forms.comparisons import clamp, clamped
 from inductor_safe.forms.primitives import libm, smaller_or_second, vector_math, where
 from inductor_safe.forms.probes import BINARY, UNARY, Sample, X, hard, probe
@@ -243,6 +243,18 @@ def elu(
         return where(x < 0, curve * (call.wide_scalar(alpha) * gain), x * gain)
 
     return _with_either_math(call, (a,), arithmetic)
+
+
+@form(aten.celu.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7)])
+def celu(call: Call, x: Operand, alpha: Scalar = 1.0) -> Expr:
+    require(isinstance(alpha, (int, float)), "ATen checks that alpha is not 0")
+    assert not isinstance(alpha, Symbolic)
+    return elu(call, x, alpha, 1.0, 1 / alpha)
+
+
+@form(aten.hardshrink.default, dtypes=FLOATS, probes=[probe(X), probe(X, 0.1)])
+def hardshrink(call: Call, x: Operand, limit: Scalar = 0.5) -> Expr:
+    return where(abs(call.read(x)) <= call.scalar(limit), 0, call.read(x))
 
 
 @form(aten.softplus.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7, 5)])

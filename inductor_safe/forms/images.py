@@ -1,4 +1,4 @@
-"""Pooling and resampling. ATen takes these one element at a time."""
+"""Pooling, resampling, and padding from the edges. ATen takes these one element at a time."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from inductor_safe.forms.call import Call, Operand, require
-from inductor_safe.forms.primitives import is_nan, where
+from inductor_safe.forms.primitives import if_below, is_nan, where
 from inductor_safe.forms.probes import Sample, hard, probe
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.ir.dtypes import ALL, FLOATS
 from inductor_safe.ir.expr import Expr, IndexValue, if_all_negative
-from inductor_safe.ir.index import Index
-from inductor_safe.ir.sizes import exact_quotient, surely_less
+from inductor_safe.ir.index import ZERO, Index
+from inductor_safe.ir.sizes import exact_quotient, hint, surely_less
 
 # Each element of a window is a load and a branch in the kernel.
 _LARGEST_WINDOW = 16
@@ -130,3 +130,38 @@ def pixel_shuffle(call: Call, x: Operand, factor: Any) -> Expr:
     *batch, channel, row, column = call.index
     source = (channel * factor + row % factor) * factor + column % factor
     return x.at([*batch, source, row // factor, column // factor])
+
+
+def _edge_pad(name: str, *ops: Any, mirrors: bool) -> None:
+    probes = [probe(hard(3, 5, 37), [3, 11]), probe(_IMAGES, [1, 0, 2, 3], op=ops[1])]
+
+    @form(*ops, dtypes=FLOATS, probes=probes, access=Access.GATHER, name=name)
+    def pad(call: Call, x: Operand, amounts: Sequence[Any]) -> Expr:
+        require(all(isinstance(n, int) and n >= 0 for n in amounts), "it crops, or amounts change")
+        require(hint(x.layout.sizes[-1], call.hints) >= 16, "the rows are mostly edge")
+
+        def read(index: list[Index], done: int) -> Expr:
+            """`index` is final in its last `done` dimensions."""
+            if 2 * done == len(amounts):
+                return x.at(index)
+            d, (before, after) = x.layout.rank - 1 - done, amounts[2 * done : 2 * done + 2]
+            at, last = index[d] - before, x.layout.sizes[d] - 1
+            if mirrors:
+                call.assume(last >= max(before, after), "ATen refuses to mirror that much")
+
+            def from_(place: Index) -> Expr:
+                return read([*index[:d], place, *index[d + 1 :]], done + 1)
+
+            value = from_(at)
+            if after:
+                beyond = at * -1 + 2 * last if mirrors else Index(constant=last)
+                value = if_below(at, last + 1, value, from_(beyond))
+            return if_below(at, 0, from_(at * -1 if mirrors else ZERO), value) if before else value
+
+        return read(list(call.index), 0)
+
+
+_edge_pad("reflect", aten.reflection_pad1d.default, aten.reflection_pad2d.default, mirrors=True)
+_edge_pad(
+    "replicate", aten.replication_pad1d.default, aten.replication_pad2d.default, mirrors=False
+)

@@ -113,6 +113,16 @@ _extreme("amax", True, aten.amax.default, aten.max.default)
 _extreme("amin", False, aten.amin.default, aten.min.default)
 
 
+@reduction(
+    aten.aminmax.default, dtypes=NUMBERS, probes=[probe(hard(301, 37), dim=d) for d in (0, 1)]
+)
+def aminmax(
+    call: Call, x: Operand, *, dim: int | None = None, keepdim: bool = False
+) -> tuple[Expr, Expr]:
+    swept = Swept(call, x, dim)
+    return swept.extreme(swept.read(), largest=False), swept.extreme(swept.read(), largest=True)
+
+
 def _truth(op: Any, largest: bool) -> None:
     probes = [
         probe(Sample(shape, values="small"), [d])

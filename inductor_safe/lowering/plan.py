@@ -16,6 +16,7 @@ from inductor_safe.ir.index import position_among
 from inductor_safe.ir.nest import Kernel, Level, Store, Sweep, level_below, walk_levels
 from inductor_safe.lowering import foreach, writes
 from inductor_safe.lowering.anchors import Anchor, anchor_at
+from inductor_safe.lowering.concatenation import write_pieces_in_place
 from inductor_safe.lowering.grouping import Group, Segment
 from inductor_safe.lowering.inlining import Inlining
 from inductor_safe.lowering.selection import Judge, Selection
@@ -60,9 +61,16 @@ def plan_graph(
     foreach.expand(graph, Tensors(graph))
     writes.bypass_results(graph)
     writes.make_functional(graph, Tensors(graph))
-    selection = Selection(graph, Tensors(graph), judge, first_guess or candidates()[0])
-    writes.forward_writes(graph, selection)
-    return _Planner(graph, Inlining(graph, selection), fuse_lone_ops).plan()
+
+    def select() -> Inlining:
+        selection = Selection(graph, Tensors(graph), judge, first_guess or candidates()[0])
+        writes.forward_writes(graph, selection)
+        return Inlining(graph, selection)
+
+    inlining = select()
+    if write_pieces_in_place(graph, inlining):
+        inlining = select()
+    return _Planner(graph, inlining, fuse_lone_ops).plan()
 
 
 class _Planner:

@@ -69,3 +69,15 @@ def test_a_factor_that_float32_does_not_hold_is_left_to_aten():
         return torch.ops.aten.upsample_nearest2d(x + 1, [15, 57])
 
     fused(fn, values(2, 3, 5, 19), aten_calls=["upsample_nearest2d"])
+
+
+@pytest.mark.parametrize("mode", ["reflection", "replication"])
+def test_padding_from_the_edges(mode):
+    one, two = (getattr(torch.ops.aten, f"{mode}_pad{rank}d") for rank in (1, 2))
+
+    def fn(x):
+        return two(x, [1, 2, 3, 0]) * 2, one(x[0], [0, 3]) + 1, two(x.transpose(2, 3), [1] * 4) * 3
+
+    program = Fused(fn, values(2, 3, 19, 37), dynamic=True)
+    for width in (4, 5, 8, 9, 17, 130):
+        program.check(values(3, 2, 4 + width % 7, width))

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from inductor_safe.testing import assert_same_bits
-from tests.fusing import Fused, compiled, fused, short_names
+from tests.fusing import Fused, compiled, fused, short_names, threads
 
 
 def test_an_optimizer_step_is_one_pass_that_writes_each_tensor_once():
@@ -155,3 +156,40 @@ def test_a_write_that_only_an_error_leaves_standing_is_kept():
 
 def test_copying_a_number():
     compiled(lambda x: x.copy_(2.0) + 1, torch.randn(9))
+
+
+def test_a_number_written_under_a_mask_fuses():
+    def fn(x, mask):
+        y = x * 2
+        y[mask] = 0.5
+        x[y > 1] = -0.0
+        return y + 1
+
+    graph = compiled(fn, torch.randn(37, 61), torch.rand(37, 61) < 0.3)
+    assert len(graph.kernels) == 1
+    assert set(short_names(call.op for call in graph.aten_calls)) <= {"clone"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_update_of_a_slice_fuses_with_its_operand(dtype, count):
+    def fn(x, y):
+        inner = x[1:, 2:-1].add_(y.tanh() * 3, alpha=0.3)
+        total = inner.sum()
+        x[::2, ::3].mul_(0.7).clamp_(-1, 1)
+        return total, inner.sigmoid()
+
+    with threads(count):
+        graph = compiled(fn, torch.randn(901, 80).to(dtype), torch.randn(900, 77).to(dtype))
+    assert short_names(call.op for call in graph.aten_calls) == ["sum"]
+    assert short_names(graph.kernels[0].ops) == ["tanh", "mul", "add", "copy_"]
+
+
+def test_pieces_that_a_cat_cannot_take_in_are_computed_into_its_result():
+    def fn(x):
+        waves = torch.cat([(x * 2).sin(), x[:, 3:].sigmoid().cos()], -1)
+        return waves + 1, torch.cat([F.silu(x + k) for k in range(9)])
+
+    graph = compiled(fn, torch.randn(37, 61))
+    assert short_names(call.op for call in graph.aten_calls) == ["empty", "empty"]
+    assert sum(short_names(kernel.ops).count("copy_") for kernel in graph.kernels) == 11
