@@ -37,6 +37,7 @@ ARITHMETIC = """
     {a}.abs().log() | {a}.rsqrt() | {a}.reciprocal() | {a}.round() | {a}.floor() | {a}.sign()
     {a}.sin() | {a}.erf() | F.gelu({a}) | F.silu({a}) | F.leaky_relu({a}) | F.hardtanh({a})
     {a} * {a}.shape[{d}] | {a} / {a}.numel() | {a} * {a}.shape[{d}] ** -0.5
+    F.celu({a}) | F.hardshrink({a}) | F.glu({a}, {d}) | torch.xlogy({a}, {b})
 """
 MASKS = """
     {a} > {b} | {a} <= {b} | {a} == {b} | {a} != {s} | {a} >= {s} | {a}.bool() | ~{a} | {a} & {b}
@@ -48,6 +49,9 @@ REDUCTIONS = """
     {a}.amax({d}, keepdim=True) | {a}.amin({d}) | {a}.argmax({d}) | {a}.any({d}) | {a}.prod({d})
     {a}.var({d}, keepdim=True) | {a}.softmax({d}) | {a}.log_softmax({d}) | {a}.cumsum({d})
     F.layer_norm({a}, {a}.shape[-1:]) | F.normalize({a}, dim={d}) | {a} @ {b}.mT
+    {a}.logsumexp({d}) | {a}.norm(1, {d}) | {a}.norm(torch.inf, {d}) | {a}.nansum({d})
+    {a}.count_nonzero({d}) | {a}.aminmax(dim={d})[1] | {a}.sum((0, -1)) | {a}.mean((0, -1))
+    F.max_pool2d({a}[None], 2) | F.avg_pool2d({a}[None], 3, 2, 1) | F.max_pool1d({a}, 3, 1, 1)
 """
 VIEWS = """
     {a}.transpose(0, -1) | {a}.mT | {a}[1:] | {a}[..., :-1] | {a}[..., ::2] | {a}[0] | {a}[..., 1]
@@ -60,12 +64,15 @@ MOVEMENT = """
     torch.stack([{a}, {b}]) | torch.full_like({a}, {s})
     F.pad({a}, (3, 1), value={s}) | F.pad({a}, (0, 2, 1, 0)) | {a}.tril()
     F.dropout({a}, 0.3) | {a} + torch.rand_like({a}) | {a} + torch.arange({a}.shape[-1])
+    F.pad({a}, (2, 1), "reflect") | F.pad({a}[None], (1, 2, 1, 0), "replicate")
+    F.interpolate({a}[None], scale_factor=2) | torch.cat([{a}.sin(), {b} * 2, {c}], {d})
 """
 WRITES = """
     {a}.add_({b}) | {a}.mul_({s}) | {a}.mul_({b}) | {a}.sub_({s}) | {a}.relu_() | {a}.sigmoid_()
     {a}.copy_({b}) | {a}.clamp_(min={s}) | {a}.addcmul_({b}, {c}, value={s}) | {a}[..., 1:3].zero_()
     {a}[0].fill_({s}) | {a}[1:].copy_({b}[:-1]) | {a}[..., ::2].mul_({s}) | {a}.mT.add_({s})
     {a}.masked_fill_({b} > 0, {s}) | {a}.clone().mul_({s}).add_({b})
+    {a}.index_put_(({b} > 0,), torch.tensor({s}).to({a}.dtype)) | {a}[..., 1:].sub_({b}[..., :-1])
 """
 FAMILIES = [
     [form.strip() for line in family.strip().splitlines() for form in line.split(" | ")]
