@@ -64,9 +64,8 @@ def _stand_in(argument: Node) -> Any:
     return kind(2)
 
 
-def function_for(node: Node) -> str:
-    """Python source that names the function to call for an ATen node."""
-    op: Any = node.target
+def function_for(op: Any, node: Node) -> str:
+    """Python source that names the function which calls an ATen op with this node's arguments."""
     general = f"torch.ops.{op}"
     is_plain = lambda kind: isinstance(kind, tuple) or kind in (int, float, bool)  # noqa: E731
     if not all(is_plain(_kind(argument)) for argument in node.all_input_nodes):

@@ -19,6 +19,7 @@ from inductor_safe.forms.table import aten
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.sizes import hint
 from inductor_safe.lowering.plan import KernelStep, Plan
+from inductor_safe.lowering.reuse import IN_PLACE_TWINS
 from inductor_safe.lowering.tensors import is_aten, schema_of
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -142,8 +143,11 @@ class _Writer:
             return f"torch.ops.higher_order.{node.target.name()}"
         if not isinstance(node.target, torch._ops.OpOverload):
             return self._constant(node.target)
-        function = function_for(node) if is_aten(node) else f"torch.ops.{node.target}"
-        short = node.target.overloadpacket.__name__.strip("_")
+        return self._op(node, node.target)
+
+    def _op(self, node: Node, op: Any) -> str:
+        function = function_for(op, node) if is_aten(node) else f"torch.ops.{op}"
+        short = op.overloadpacket.__name__.strip("_")
         # The number comes first: `_softmax_1` could be the name of a node.
         return self.functions.setdefault(function, f"_op{len(self.functions)}_{short}")
 
@@ -167,7 +171,13 @@ class _Writer:
             return f"torch.{name}({', '.join(args)}, out=_huge({fresh}))"
         if node.target in _RESHAPES:
             return f"_view_or_copy({self._callee(node)}, {', '.join(args)})"
-        return f"{self._callee(node)}({', '.join(args)})"
+        call = f"{self._callee(node)}({', '.join(args)})"
+        if result and node in self.plan.in_place:
+            # The operand may be a view, and the result must not be one.
+            memory = ", ".join([f"_restride({args[0]}, {self._place(result)}, 0)", *args[1:]])
+            twin = f"{self._op(node, IN_PLACE_TWINS[node.target])}({memory})"
+            return f"{twin} if {args[0]}.stride() == {self._sizes(result.strides)} else {call}"
+        return call
 
     def _call(self, function: _Function, node: Node) -> None:
         if is_aten(node) and self.tensors.is_number(node):

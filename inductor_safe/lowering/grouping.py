@@ -36,6 +36,11 @@ class Group:
     anchors: list[Anchor]
     domain: Domain
 
+    @property
+    def leaves(self) -> list[Node]:
+        inside = {anchor.node for anchor in self.anchors}
+        return list(dict.fromkeys(x for a in self.anchors for x in a.leaves if x not in inside))
+
 
 class Segment:
     def __init__(self, tensors: Tensors) -> None:

@@ -12,16 +12,16 @@ from torch.fx import Graph, Node
 from inductor_safe.decisions import Cause, Reason
 from inductor_safe.forms.variants import Variant, candidates
 from inductor_safe.ir.expr import Expr, Load, Spread
-from inductor_safe.ir.index import position_among
-from inductor_safe.ir.nest import Kernel, Level, Store, Sweep, level_below, walk_levels
+from inductor_safe.ir.nest import Kernel, Level, Store, level_below, walk_levels
 from inductor_safe.lowering import foreach, writes
 from inductor_safe.lowering.anchors import Anchor, anchor_at
 from inductor_safe.lowering.concatenation import write_pieces_in_place
 from inductor_safe.lowering.grouping import Group, Segment
 from inductor_safe.lowering.inlining import Inlining
+from inductor_safe.lowering.reuse import Reuse
 from inductor_safe.lowering.selection import Judge, Selection
 from inductor_safe.lowering.short_axis import written_out
-from inductor_safe.lowering.tensors import Tensors, is_aten, schema_of
+from inductor_safe.lowering.tensors import Tensors
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Plan:
     # A node stands for itself: an ATen call, arithmetic on numbers, or one of several outputs.
     steps: list[KernelStep | Node] = field(default_factory=list)
     reasons: dict[Node, Reason] = field(default_factory=dict)
+    # ATen calls that may write their result over their operand.
+    in_place: set[Node] = field(default_factory=set)
 
 
 def plan_graph(
@@ -79,26 +81,17 @@ class _Planner:
         self.selection, self.tensors = inlining.selection, inlining.tensors
         self.reasons = dict(self.selection.reasons)
         self.stored = set(inlining.escaping)
-        self.last_use: dict[int, object] = {}
-        self.shared: set[int] = set()
 
     def plan(self) -> Plan:
         order = list(self._grouped())
         for step in order:
             if isinstance(step, Group):
-                self.stored.update(_leaves(step))
+                self.stored.update(step.leaves)
         order = [unfused for step in order for unfused in self._unless_slower(step)]
-        for step in (*order, self.graph.output_node()):
-            for node in _leaves(step) if isinstance(step, Group) else step.all_input_nodes:
-                self.last_use.update(dict.fromkeys(self.tensors.storages(node), step))
-                if (
-                    isinstance(step, Node)
-                    and not is_aten(step)
-                    and step.target is not operator.getitem
-                ):
-                    self.shared |= self.tensors.storages(node)  # it may keep a reference
-        steps = [self._kernel_step(step) if isinstance(step, Group) else step for step in order]
-        return Plan(self.graph, self.tensors, steps, self.reasons)
+        reuse = Reuse((*order, self.graph.output_node()), self.tensors, self.selection)
+        steps = [self._kernel_step(s, reuse) if isinstance(s, Group) else s for s in order]
+        in_place = {s for s in order if isinstance(s, Node) and reuse.can_run_in_place(s)}
+        return Plan(self.graph, self.tensors, steps, self.reasons, in_place)
 
     def _grouped(self) -> Iterator[Group | Node]:
         segment = Segment(self.tensors)
@@ -127,17 +120,17 @@ class _Planner:
         self.reasons[op] = Reason(Cause.NOT_FASTER)
         return [op, *(anchor.node for anchor in step.anchors if anchor.node is not op)]
 
-    def _kernel_step(self, group: Group) -> KernelStep:
+    def _kernel_step(self, group: Group, reuse: Reuse) -> KernelStep:
         values, domain = _joined(group), group.domain
         results = [a for a in group.anchors if a.node in self.stored and not a.target]
-        reuses = self._reuses(group, results)
+        reuses = reuse.in_kernel(group, results)
         stores = []
         for anchor in group.anchors:
             target = anchor.target or reuses.get(anchor.node)
             if target or anchor in results:
                 name, level = (target or anchor.node).name, anchor.level_in(domain)
                 stores.append(Store(name, anchor.index, values[anchor], level, bool(target)))
-        leaves = _leaves(group)
+        leaves = group.leaves
         kernel = Kernel(
             domain,
             inputs={x.name: layout for x in leaves if (layout := self.tensors.layout(x))},
@@ -157,56 +150,9 @@ class _Planner:
             list(assumptions),
         )
 
-    def _reuses(self, group: Group, results: list[Anchor]) -> dict[Node, Node]:
-        """Writing over a dead input saves an allocation, and finds the memory still in cache."""
-        domain = group.domain
-        if domain.sweep not in (Sweep.FLAT, Sweep.ROWS) or any(
-            a.may_decline for a in group.anchors
-        ):
-            return {}
-        leaves = _leaves(group)
-        loads = [found for anchor in group.anchors for found in anchor.loads_in(domain)]
-        in_step = (Level.ELEMENT, position_among(domain.elements), ())
-        spare = [
-            leaf
-            for leaf in leaves
-            if self._is_spare(leaf, group)
-            and sum(self.tensors.storages(x) == self.tensors.storages(leaf) for x in leaves) == 1
-            and all((at, x.index, x.args) == in_step for at, x in loads if x.buffer == leaf.name)
-        ]
-        reuses = {}
-        for anchor in results:
-            wanted = (anchor.layout.dtype, anchor.layout.numel, Level.ELEMENT)
-            for leaf in spare:
-                layout = self.tensors.known_layout(leaf)
-                if (layout.dtype, layout.numel, anchor.level_in(domain)) == wanted:
-                    reuses[anchor.node] = leaf
-                    spare.remove(leaf)
-                    break
-        return reuses
-
-    def _is_spare(self, leaf: Node, group: Group) -> bool:
-        layout = self.tensors.layout(leaf)
-        if layout is None or not layout.is_dense or any(a.target is leaf for a in group.anchors):
-            return False
-        storage = self.tensors.storage(leaf)
-        if self.last_use[storage] is not group or storage in self.shared:
-            return False
-        if self.selection.source(leaf):
-            return True
-        # Of ATen's ops, only one that returns a single new tensor surely keeps no other view of it.
-        if not is_aten(leaf) or any(result.alias_info for result in schema_of(leaf).returns):
-            return False
-        return not any(storage in self.tensors.storages(x) for x in leaf.all_input_nodes)
-
 
 def _members(group: Group) -> list[Node]:
     return sorted({member for anchor in group.anchors for member in anchor.members})
-
-
-def _leaves(group: Group) -> list[Node]:
-    inside = {anchor.node for anchor in group.anchors}
-    return list(dict.fromkeys(x for a in group.anchors for x in a.leaves if x not in inside))
 
 
 def _joined(group: Group) -> dict[Anchor, Expr]:
