@@ -214,11 +214,39 @@ struct LaneSum {
   }
 };
 
+// The sum inside a 16-bit log_softmax: an accumulator for each half of a vector of 16-bit floats.
+template <int Bytes, bool Halves>
+struct PairedLaneSum {
+  float result = 0;
+  static constexpr bool undecided = false;
+
+  SAFE_INLINE explicit PairedLaneSum(int64_t) {}
+
+  SAFE_INLINE void add(const float* x, int64_t count) {
+    constexpr int lanes = Bytes / sizeof(float);
+    using V = Vec<float, lanes>;
+    V low{}, high{};  // no term is -0, so adding zeros changes nothing
+    int64_t i = 0;
+    for (; i + 2 * lanes <= count; i += 2 * lanes) {
+      low += read_vector<V>(x + i), high += read_vector<V>(x + i + lanes);
+    }
+    if (i < count) low += load<lanes>(x + i, int(lesser<int64_t>(lanes, count - i)));
+    if (i + lanes < count) high += load<lanes>(x + i + lanes, int(count - i - lanes));
+    const V both = low + high;
+    if (Halves && count >= 2 * lanes) {
+      result = fold_halves(both, [](auto a, auto b) SAFE_LAMBDA { return a + b; });
+    } else {
+      for (int lane = 0; lane < lanes; ++lane) result += both[lane];
+    }
+  }
+};
+
 // The squares inside the Euclidean norm: one vector accumulator, then
 // its lanes in order, then the scalar tail. With LooseChains only the last few products, which
 // ATen's compiler peels off the tail's loop, are fused.
-template <class T, int Bytes, bool Fused, bool LooseChains>
+template <class Stored, int Bytes, bool Fused, bool LooseChains>
 struct SquareSum {
+  using T = Held<Stored>;
   T result = 0;
   static constexpr bool undecided = false;
 
@@ -227,7 +255,7 @@ struct SquareSum {
   SAFE_INLINE void add(const T* x, int64_t count) {
     constexpr int lanes = Bytes / sizeof(T);
     using V = Vec<T, lanes>;
-    const int64_t vectorised = count - count % lanes;
+    const int64_t vectorised = count - count % (Bytes / sizeof(Stored));
     V total{};
     for (int64_t i = 0; i < vectorised; i += lanes) {
       const V value = read_vector<V>(x + i);

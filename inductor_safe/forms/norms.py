@@ -10,7 +10,7 @@ import torch
 
 from inductor_safe.forms.call import Call, Operand, Scalar, require
 from inductor_safe.forms.primitives import ieee_sqrt, where
-from inductor_safe.forms.probes import ROWS, Probe, Sample, hard, ordinary, probe
+from inductor_safe.forms.probes import ROWS, Probe, Sample, Terms, hard, ordinary, probe, tied
 from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import aten, form
@@ -18,6 +18,8 @@ from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
 from inductor_safe.ir.expr import Expr, Reduce
 from inductor_safe.ir.nest import Domain, Sweep
 from inductor_safe.ir.sizes import exact_quotient, hint, product
+
+_TERMS: dict[int, Terms] = {1: "magnitudes", 2: "squares"}
 
 
 def _as_compiled(call: Call, x: Operand) -> str:
@@ -151,15 +153,22 @@ def batch_norm(
     return call.multiply_add(call.read(x), gain, shift)
 
 
+def _vector_norm_probes() -> Iterator[Probe]:
+    for order, terms in _TERMS.items():
+        for x in (*ROWS, ordinary(3, 37, 301)):
+            yield probe(x, order, [1], only=FULL_FLOATS)
+        for shape in ((301, 63), (67, 1003), (3, 37, 301)):
+            yield probe(tied(terms, *shape), order, [1], only=HALF_FLOATS)
+    for shape in ((301, 63), (3, 37, 301)):
+        yield probe(Sample(shape, values="faint"), 2, [1], only=(torch.bfloat16,))
+    yield from (probe(hard(301, 37), order, [1]) for order in (math.inf, -math.inf))
+
+
 @reduction(
     aten.linalg_vector_norm.default,
     aten.norm.ScalarOpt_dim,
-    dtypes=FULL_FLOATS,  # no probe could show the order of a 16-bit norm
-    probes=[
-        *(probe(x, order, [-1]) for x in ROWS for order in (2, 1)),
-        *(probe(ordinary(3, 37, 301), order, [1]) for order in (2, 1)),
-        *(probe(hard(301, 37), order, [1]) for order in (math.inf, -math.inf)),
-    ],
+    dtypes=FLOATS,
+    probes=list(_vector_norm_probes()),
 )
 def vector_norm(
     call: Call,
@@ -170,19 +179,19 @@ def vector_norm(
     *,
     dtype: Any = None,
 ) -> Expr:
-    """Only the Euclidean norm of a contiguous row is vectorised. The others go in order."""
+    """Only the Euclidean norm of a contiguous row is vectorised, and not in float16."""
     require(order in (1, 2, math.inf, -math.inf), "it is another norm")
     require(x.dtype == call.dtype, "the operand is cast")
-    if order == 2 and (terms := short_row(call, x, dims, 4)):
+    if order == 2 and call.dtype in FULL_FLOATS and (terms := short_row(call, x, dims, 4)):
         total = terms[0] * terms[0]
         for term in terms[1:]:
             total = call.multiply_add(term, term, total)
         return ieee_sqrt(total)
     swept = Swept(call, x, dims, whole_results=order in (1, 2))
-    values = swept.read()
+    values = swept.read().wide
     if order not in (1, 2):
         return swept.extreme(abs(values), largest=order == math.inf, sign_matters=False)
-    if order == 2 and swept.domain.sweep == Sweep.ROWS:
+    if order == 2 and swept.domain.sweep == Sweep.ROWS and call.dtype != torch.float16:
         swept.require_rows()
         return ieee_sqrt(swept.reduce(f"SquareSum<{_as_compiled(call, x)}>", values))
     require(swept.kept, "ATen may split the one sum between threads")

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-Values = Literal["hard", "ordinary", "zeros", "nonzero", "small", "loud_end"]
+Values = Literal["hard", "ordinary", "zeros", "nonzero", "small", "loud_end", "faint"]
+Terms = Literal["magnitudes", "squares", "exponentials"]
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,13 @@ class Sample:
     # hard: zeros, denormals, extremes, NaN and every 16-bit value, among random ones.
     # ordinary: finite, of mixed size and sign. zeros: of both signs. small: 0 to 4.
     # loud_end: ordinary, but the last few of each row outweigh the rest.
+    # faint: so small that their squares are denormal in float32, and so inexact.
     values: Values = "hard"
     gapped: bool = False  # in rows with gaps between them
     # Along this dimension the values cancel, so that a sum is nothing but its rounding errors.
     cancels_along: int | None = None
+    # Along dimension 1 these terms add up to a tie in 16 bits, which the order of the sum breaks.
+    ties: Terms | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +65,10 @@ def ordinary(*shape: int) -> Sample:
 
 def sum_along(dim: int, *shape: int) -> Probe:
     return probe(Sample(shape, cancels_along=dim), [dim])
+
+
+def tied(terms: Terms, *shape: int) -> Sample:
+    return Sample(shape, ties=terms)
 
 
 def hard(*shape: int) -> Sample:

@@ -169,7 +169,7 @@ _positions(aten.argmin, aten.min, False)
 
 @reduction(
     aten.logsumexp.default,
-    dtypes=FULL_FLOATS,
+    dtypes=FLOATS,
     probes=[probe(hard(301, 7), [1]), probe(ordinary(67, 1003), [1]), probe(hard(9, 301), [0])],
 )
 def logsumexp(call: Call, x: Operand, dims: Dims, keepdim: bool = False) -> Expr:
@@ -179,5 +179,6 @@ def logsumexp(call: Call, x: Operand, dims: Dims, keepdim: bool = False) -> Expr
     swept.require_room_to_spread()
     peak = swept.extreme(swept.read(), largest=True, sign_matters=False)
     peak = where(abs(peak).eq(math.inf), 0, peak)
-    total = swept.sum(elementary(call, "exp", swept.read() - swept.spread(peak)))
-    return elementary(call, "log", total) + peak
+    shifted = swept.read() - swept.spread(peak).to(call.dtype)
+    total = swept.sum(elementary(call, "exp", shifted)).to(call.dtype)
+    return elementary(call, "log", total) + peak.to(call.dtype)

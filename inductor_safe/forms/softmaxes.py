@@ -9,7 +9,7 @@ import torch
 
 from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.primitives import libm, vector_math, where
-from inductor_safe.forms.probes import DTYPE, ROWS, hard, ordinary, probe
+from inductor_safe.forms.probes import DTYPE, ROWS, hard, ordinary, probe, tied
 from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Swept, cpp_bool
 from inductor_safe.forms.table import aten
@@ -85,15 +85,28 @@ def safe_softmax(call: Call, x: Operand, dim: int, dtype: Any = None) -> Expr:
 
 
 @reduction(
-    aten._log_softmax.default, dtypes=FULL_FLOATS, probes=[probe(x, d, False) for x, d in _ALONG]
+    aten._log_softmax.default,
+    dtypes=FLOATS,
+    probes=[
+        *(probe(x, d, False) for x, d in _ALONG),
+        *(probe(tied("exponentials", 301, n), 1, False, only=HALF_FLOATS) for n in (13, 63, 199)),
+    ],
 )
 def log_softmax(call: Call, x: Operand, dim: int, half_to_float: bool) -> Expr:
     swept = _along(call, x, dim)
     shifted, _ = _less_peak(swept)
     weights = vector_math(call, "exp", shifted)
     if swept.domain.sweep == Sweep.COLUMNS:
+        require(call.dtype in FULL_FLOATS, "no probe could show the order of a 16-bit column")
         weights = _by_column(swept, body=weights, tail=libm("exp", shifted), in_shares=False)
-    return shifted - swept.spread(vector_math(call, "log", _total(swept, weights)))
+    if call.dtype in FULL_FLOATS:
+        total = _total(swept, weights)
+    else:
+        order = f"{call.variant.vector_bytes}, {cpp_bool(call.variant.math != 'libm')}"
+        total = swept.reduce(f"PairedLaneSum<{order}>", weights)
+    # The total and its logarithm are each kept in the tensor's dtype.
+    logarithm = vector_math(call, "log", total.to(call.dtype).wide)
+    return shifted - swept.spread(logarithm.to(call.dtype).wide)
 
 
 def _gradient_and_result(

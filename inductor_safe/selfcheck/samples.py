@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 import torch
 
-from inductor_safe.forms.probes import Values
+from inductor_safe.forms.probes import Terms, Values
 
 # Past ATen's grain, so that threads split it, and no multiple of any vector's length.
 POINTWISE_LENGTH = 65536 + 8192 + 77
 # Next to each other in every combination, special values fill this many elements.
 _PAIRS = 8192
+# It takes this many 16-bit values to bring a sum within a rounding of float32 of a given number.
+_TIE_MAKERS = 5
 
 _FLOATS = (0, 0.1, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 5, 6, 20, 88.5, 103.9, 127, 255, 300, 710, 65504)
 _LARGE = (2.0**24 + 1, 2.0**31, 2.0**32 + 5, 2.0**63, 1e30, 1e-8, math.inf)
@@ -44,6 +46,8 @@ def sample(values: Values, dtype: torch.dtype, count: int, operand: int) -> torc
         return whole(0, 5).to(dtype)
     if values == "zeros":
         return ((whole(0, 2) * 2.0 - 1) * 0.0).to(dtype)
+    if values == "faint":
+        return (whole(1, 64) * 2.0**-77).to(dtype)
     if dtype.is_floating_point:
         normal = torch.randn(count, generator=generator, dtype=torch.float64, device="cpu")
         result = (normal * 2.0 ** whole(-4, 4)).to(dtype)
@@ -78,6 +82,34 @@ def cancelling(shape: Sequence[int], dim: int, dtype: torch.dtype, seed: int = 0
     mixed = paired.gather(1, uniform(length).argsort(1)).to(dtype)
     others = [size for d, size in enumerate(shape) if d != dim]
     return mixed.view(*others, length).movedim(-1, dim).contiguous()
+
+
+def tying(shape: Sequence[int], terms: Terms, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
+    """Values whose exact norm, or sum of exponentials, along dimension 1 is halfway between two
+    numbers of `dtype`. The last bit of a float32 sum then decides how the result is rounded."""
+    generator = torch.Generator().manual_seed(seed)
+    rows, length, power = math.prod(shape) // shape[1], shape[1], 1 + (terms == "squares")
+    is_norm, step = terms != "exponentials", torch.finfo(dtype).eps
+
+    def uniform(columns: int) -> torch.Tensor:
+        return torch.rand(rows, columns, generator=generator, dtype=torch.float64, device="cpu")
+
+    def add_up(values: torch.Tensor) -> torch.Tensor:
+        return (values.double() ** power if is_norm else values.double().exp()).sum(1, keepdim=True)
+
+    # Of sizes so far apart that float32 cannot add them exactly.
+    spread = uniform(length - _TIE_MAKERS) * (20 if terms == "magnitudes" else 9)
+    drawn = torch.exp2(6 - spread) if is_norm else spread.amin(1, keepdim=True) - spread
+    values = drawn.to(dtype)
+    result = add_up(values) ** (1 / power)
+    unit = torch.exp2(result.log2().floor()) * step
+    goal = (((result / unit - 0.5).ceil() + 0.5) * unit) ** power
+    for _ in range(_TIE_MAKERS):  # each fills most of what the one before it left
+        gap = (goal - add_up(values)).clamp_min(0)
+        filler = gap ** (1 / power) * (1 - step) if is_norm else gap.log() * (1 + step)
+        values = torch.cat((values, filler.to(dtype)), 1)
+    mixed = values.gather(1, uniform(length).argsort(1))
+    return mixed.view(shape[0], *shape[2:], length).movedim(-1, 1).contiguous()
 
 
 def _add_hard_values(result: torch.Tensor, operand: int, random: torch.Tensor) -> None:

@@ -27,7 +27,7 @@ from inductor_safe.lowering.plan import plan_graph
 from inductor_safe.lowering.selection import Selection
 from inductor_safe.lowering.tensors import Tensors, tensors_in
 from inductor_safe.plain_eager import on_one_thread
-from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, cancelling, sample
+from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, cancelling, sample, tying
 
 MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
 
@@ -53,6 +53,8 @@ def _strided(values: torch.Tensor) -> torch.Tensor:
 def probe_tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -> torch.Tensor:
     if spec.shape is not None and spec.cancels_along is not None:
         return cancelling(spec.shape, spec.cancels_along, dtype, operand)
+    if spec.shape is not None and spec.ties is not None:
+        return tying(spec.shape, spec.ties, dtype, operand)
     if spec.shape is not None and spec.values == "loud_end":
         rows = sample("ordinary", dtype, math.prod(spec.shape), operand).view(spec.shape) / 64
         rows[..., -3:] *= 2**14

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, short_name
-from inductor_safe.selfcheck.samples import cancelling
+from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, HALF_FLOATS, short_name
+from inductor_safe.selfcheck.samples import cancelling, sample, tying
 from tests.fusing import Fused, compiled, fused, threads, values
 
 WIDTHS = [*range(2, 140), 255, 256, 511, 512, 513, 1023, 2047, 2048, 2049, 8191, 8193, 50257]
@@ -163,3 +163,28 @@ def test_a_result_whose_size_the_trace_spells_in_another_way():
 
     program = Fused(fn, values(10, 77), dynamic=True, aten_calls=["native_group_norm"])
     program.check(values(100, 37))
+
+
+@pytest.mark.parametrize("dtype", HALF_FLOATS, ids=short_name)
+def test_16_bit_norms_and_logarithms_where_the_order_shows(dtype):
+    def fn(x):
+        return x.norm(dim=1), x.norm(1, 1), x.log_softmax(1), x.logsumexp(1)
+
+    program = Fused(fn, values(5, 77, dtype=dtype), dynamic=True)
+    for width in WIDTHS[:-1]:
+        with threads(1 + width % 3):
+            program.check(values(19, width, dtype=dtype))
+            program.check(sample("faint", dtype, 301 * width, 0).view(301, width))
+            for terms in ("magnitudes", "squares", "exponentials") if width > 7 else ():
+                program.check(tying((67, width), terms, dtype))
+
+
+@pytest.mark.parametrize("dtype", HALF_FLOATS, ids=short_name)
+def test_tying_values_do_show_the_order(dtype):
+    for terms, fn in (
+        ("magnitudes", lambda x: x.norm(1, 1)),
+        ("squares", lambda x: x.norm(2, 1)),
+        ("exponentials", lambda x: x.log_softmax(1).amax(1)),
+    ):
+        x = tying((301, 63), terms, dtype)
+        assert (fn(x) != fn(x.roll(5, 1))).sum() > 5, terms

@@ -23,7 +23,7 @@ def test_each_aten_call_has_its_reason():
         ("exp", Cause.NOT_FASTER),
         ("linalg_vector_norm", Cause.OUTSIDE_FORM),
         ("mm", Cause.NO_FORM),
-        ("mm", Cause.NO_FORM),
+        ("mv", Cause.NO_FORM),
     ]
 
 
