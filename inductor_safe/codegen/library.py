@@ -18,7 +18,8 @@ import torch
 
 from inductor_safe import environment
 from inductor_safe.codegen import toolchain
-from inductor_safe.codegen.kernel import KernelSource, filled
+from inductor_safe.codegen.kernel import KernelSource
+from inductor_safe.codegen.templates import filled
 from inductor_safe.decisions import log
 from inductor_safe.errors import BuildError
 from inductor_safe.plain_eager import flushes_denormals
