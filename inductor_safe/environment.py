@@ -70,6 +70,25 @@ def register_bytes() -> int:
     return 64 if features >= _AVX512 else 32
 
 
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether ATen gives oneDNN work in this dtype on this CPU, while oneDNN is switched on."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
+
+
+def onednn_uses_avx2() -> bool:
+    return onednn_takes(torch.float32) and register_bytes() == 32 and not any(_onednn_limits())
+
+
+def _onednn_limits() -> tuple[str | None, ...]:
+    return os.environ.get("ONEDNN_MAX_CPU_ISA"), os.environ.get("DNNL_MAX_CPU_ISA")
+
+
 def compiler_path() -> str | None:
     """The C++ compiler that Inductor would use, if there is one."""
     from torch._inductor import config
@@ -102,6 +121,7 @@ def fingerprint() -> str:
     facts = (
         _installation(),
         torch.backends.cpu.get_cpu_capability(),
+        _onednn_limits(),
         file_identity(compiler_path()),
         torch.get_num_threads() > 1,  # on one thread the self-check sees no thread splits
     )

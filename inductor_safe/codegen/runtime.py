@@ -29,6 +29,7 @@ def namespace() -> dict[str, Any]:
         "_embedding_gradient": embedding_gradient,
         "_empty": guards._empty_strided_cpu,  # type: ignore[attr-defined]
         "_huge": in_huge_pages,
+        "_onednn_is_on": torch._C._get_mkldnn_enabled,
         "_restride": guards._reinterpret_tensor,  # type: ignore[attr-defined]
         "_view_or_copy": _view_or_copy,
     }

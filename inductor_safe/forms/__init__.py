@@ -6,6 +6,7 @@ from inductor_safe.forms import (  # noqa: F401  (importing a module enters its 
     comparisons,
     fills,
     gathers,
+    gelus,
     images,
     losses,
     movement,

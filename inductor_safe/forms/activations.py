@@ -3,38 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Sequence
 
 import torch
 
 from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require
 from inductor_safe.forms.comparisons import clamp, clamped
-from inductor_safe.forms.primitives import libm, smaller_or_second, vector_math, where
-from inductor_safe.forms.probes import BINARY, UNARY, Sample, X, hard, probe
+from inductor_safe.forms.primitives import smaller_or_second, vector_math, where
+from inductor_safe.forms.probes import BINARY, UNARY, X, hard, probe
 from inductor_safe.forms.table import aten, form
-from inductor_safe.forms.tails import by_position
+from inductor_safe.forms.tails import Math, by_position, with_either_math
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
 from inductor_safe.ir.expr import Expr, constant
-from inductor_safe.ir.sizes import surely_less
-
-Math = Callable[[str, Expr], Expr]
-
-_GELU_BETA = math.sqrt(2) * (2 / math.sqrt(math.pi)) * 0.5
-_GELU_KAPPA = 0.044715
-
-
-def _with_either_math(
-    call: Call,
-    operands: Sequence[Operand],
-    arithmetic: Callable[[Math], Expr],
-    all_threads_above: int | None = None,
-) -> Expr:
-    """The same arithmetic on vector functions in the body, and on libm's in the tail."""
-    call.require_moving(operands[-1])
-    body, tail = arithmetic(functools.partial(vector_math, call)), arithmetic(libm)
-    return by_position(call, operands, body=body, tail=tail, all_threads_above=all_threads_above)
 
 
 @form(aten.relu.default, dtypes=NUMBERS, probes=UNARY)
@@ -127,7 +106,7 @@ def _logistic(x: Expr, function: Math) -> Expr:
 
 @form(aten.sigmoid.default, dtypes=FLOATS, probes=UNARY)
 def sigmoid(call: Call, x: Operand) -> Expr:
-    return _with_either_math(call, (x,), lambda function: _logistic(call.wide(x), function))
+    return with_either_math(call, (x,), lambda function: _logistic(call.wide(x), function))
 
 
 @form(aten.glu.default, dtypes=FLOATS, probes=[probe(hard(401, 2 * 191)), probe(hard(2, 40001), 0)])
@@ -142,7 +121,7 @@ def glu(call: Call, x: Operand, dim: int = -1) -> Expr:
     gate = Operand(
         half, x.buffer, lambda at: x.at([*at[:dim], at[dim] + sizes[dim], *at[dim + 1 :]])
     )
-    return _with_either_math(
+    return with_either_math(
         call,
         (value, gate),
         lambda function: call.wide(value) * _logistic(call.wide(gate), function),
@@ -165,7 +144,7 @@ def tanh_backward(call: Call, grad: Operand, result: Operand) -> Expr:
 @form(aten.silu.default, dtypes=FLOATS, probes=UNARY)
 def silu(call: Call, a: Operand) -> Expr:
     x = call.wide(a)
-    return _with_either_math(call, (a,), lambda function: x / (1 + function("exp", -x)))
+    return with_either_math(call, (a,), lambda function: x / (1 + function("exp", -x)))
 
 
 @form(aten.silu_backward.default, dtypes=FLOATS, probes=BINARY)
@@ -175,61 +154,7 @@ def silu_backward(call: Call, grad: Operand, a: Operand) -> Expr:
         gate = _logistic(x, function)
         return call.wide(grad) * gate * call.multiply_add(x, 1 - gate, 1)
 
-    return _with_either_math(call, (grad, a), arithmetic)
-
-
-def _gelu_tanh(call: Call, x: Expr, function: Math) -> Expr:
-    return function("tanh", _GELU_BETA * call.multiply_add(x * x * x, _GELU_KAPPA, x))
-
-
-def _vector_erf(call: Call, x: Expr) -> Expr:
-    """For float32, ATen's vectors use Abramowitz and Stegun's formula 7.1.26."""
-    if x.dtype != torch.float32 or call.variant.math == "libm":
-        return vector_math(call, "erf", x)
-    t = 1 / call.multiply_add(abs(x), 0.3275911, 1)
-    series = x.like(1.061405429)
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = call.multiply_add(series, t, coefficient)
-    size = call.multiply_add(-vector_math(call, "exp", -(x * x)) * t, series, 1)
-    return size.apply("flip_by_sign({}, {})", x)
-
-
-@form(
-    aten.gelu.default,
-    dtypes=FLOATS,
-    probes=[probe(X, approximate="tanh"), probe(Sample(gapped=True))],
-    pays_alone=False,
-)
-def gelu(call: Call, a: Operand, *, approximate: str = "none") -> Expr:
-    x = call.wide(a)
-    if approximate == "tanh":
-        return _with_either_math(
-            call, (a,), lambda function: 0.5 * x * (1 + _gelu_tanh(call, x, function)), 16384
-        )
-    has_gaps = surely_less(a.layout.numel, a.layout.span)
-    require(has_gaps or call.dtype == torch.float64, "ATen may hand a dense tensor to oneDNN")
-    scaled = x * math.sqrt(0.5)
-    body, tail = (x * 0.5 * (1 + erf) for erf in (_vector_erf(call, scaled), libm("erf", scaled)))
-    return by_position(call, (a,), body=body, tail=tail, all_threads_above=16384)
-
-
-@form(
-    aten.gelu_backward.default,
-    dtypes=FLOATS,
-    probes=[probe(X, X, approximate="tanh")],
-    pays_alone=False,
-)
-def gelu_backward(call: Call, grad: Operand, a: Operand, *, approximate: str = "none") -> Expr:
-    require(approximate == "tanh", "ATen may hand the erf form to oneDNN")
-
-    def arithmetic(function: Math) -> Expr:
-        x = call.wide(a)
-        tanh = _gelu_tanh(call, x, function)
-        inner_slope = _GELU_BETA * call.multiply_add(3 * x.like(_GELU_KAPPA), x * x, 1)
-        outer_slope = 0.5 * x * call.multiply_add(-tanh, tanh, 1)
-        return call.wide(grad) * call.multiply_add(1 + tanh, 0.5, outer_slope * inner_slope)
-
-    return _with_either_math(call, (grad, a), arithmetic)
+    return with_either_math(call, (grad, a), arithmetic)
 
 
 @form(aten.elu.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7, 1.1, 0.3)])
@@ -242,7 +167,7 @@ def elu(
         curve = function("expm1", x * call.wide_scalar(input_scale))
         return where(x < 0, curve * (call.wide_scalar(alpha) * gain), x * gain)
 
-    return _with_either_math(call, (a,), arithmetic)
+    return with_either_math(call, (a,), arithmetic)
 
 
 @form(aten.celu.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7)])
@@ -265,7 +190,7 @@ def softplus(call: Call, a: Operand, beta: Scalar = 1, limit: Scalar = 20) -> Ex
         curve = function("log1p", function("exp", x * sharpness)) / sharpness
         return where(x * sharpness > call.wide_scalar(limit), x, curve)
 
-    return _with_either_math(call, (a,), arithmetic)
+    return with_either_math(call, (a,), arithmetic)
 
 
 @form(aten.softplus_backward.default, dtypes=FLOATS, probes=[probe(X, X, 1.7, 5)])
@@ -276,13 +201,13 @@ def softplus_backward(call: Call, grad: Operand, a: Operand, beta: Scalar, limit
         growth = function("exp", scaled)
         return where(scaled > call.wide_scalar(limit), g, g * growth / (growth + 1))
 
-    return _with_either_math(call, (grad, a), arithmetic)
+    return with_either_math(call, (grad, a), arithmetic)
 
 
 @form(aten.mish.default, dtypes=FLOATS, probes=UNARY)
 def mish(call: Call, a: Operand) -> Expr:
     x = call.wide(a)
-    return _with_either_math(
+    return with_either_math(
         call, (a,), lambda function: x * function("tanh", function("log1p", function("exp", x)))
     )
 

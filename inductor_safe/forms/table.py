@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -38,10 +38,17 @@ class Form:
     works_in: WorksIn
     access: Access
     pays_alone: bool
+    when: Callable[..., bool] | None
 
 
 BY_OP: dict[Any, Form] = {}
 BY_NAME: dict[str, Form] = {}
+_FOR_SOME_CALLS: dict[Any, Form] = {}
+
+
+def form_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
+    special = _FOR_SOME_CALLS.get(op)
+    return special if special and special.when and special.when(*args, **kwargs) else BY_OP[op]
 
 
 def form(
@@ -52,6 +59,7 @@ def form(
     access: Access = Access.POINTWISE,
     pays_alone: bool = True,
     name: str | None = None,
+    when: Callable[..., bool] | None = None,
 ) -> Callable[[Arithmetic], Arithmetic]:
     """Enter the arithmetic of `ops` in the table.
 
@@ -59,15 +67,21 @@ def form(
     of `call.dtype`, which is the dtype of the output, of the first tensor, or of the first two
     arguments promoted, as `works_in` says. `probes` are the calls on which the self-check and the
     tests compare the form with ATen. Without `pays_alone`, this op alone is left to ATen.
+
+    Where ATen has a second kernel for an op, a second form takes the calls for whose arguments
+    `when` is true. It has a verdict of its own.
     """
 
     def enter(arithmetic: Arithmetic) -> Arithmetic:
         title = name or arithmetic.__name__.rstrip("_")
-        entry = Form(title, ops, arithmetic, dtypes, tuple(probes), works_in, access, pays_alone)
-        if title in BY_NAME or any(op in BY_OP for op in ops):
+        entry = Form(
+            title, ops, arithmetic, dtypes, tuple(probes), works_in, access, pays_alone, when
+        )
+        by_op = _FOR_SOME_CALLS if when else BY_OP
+        if title in BY_NAME or any(op in by_op for op in ops):
             raise ValueError(f"two forms claim {title} or one of its ops")
         BY_NAME[title] = entry
-        BY_OP.update(dict.fromkeys(ops, entry))
+        by_op.update(dict.fromkeys(ops, entry))
         return arithmetic
 
     return enter

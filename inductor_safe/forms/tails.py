@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import sympy
 
 from inductor_safe.forms.call import Argument, Call, Operand, require
+from inductor_safe.forms.primitives import libm, vector_math
 from inductor_safe.ir.expr import Choose, Expr
 from inductor_safe.ir.index import InTail
 from inductor_safe.ir.sizes import Size, tidy
 
 ATEN_GRAIN = 32768
+
+Math = Callable[[str, Expr], Expr]
 
 
 def by_position(
@@ -45,6 +49,18 @@ def by_position(
         output.offset_of(call.index), output.numel, row, vectorised, all_threads_above
     )
     return Choose(body.dtype, (tail, body), condition)
+
+
+def with_either_math(
+    call: Call,
+    operands: Sequence[Operand],
+    arithmetic: Callable[[Math], Expr],
+    all_threads_above: int | None = None,
+) -> Expr:
+    """The same arithmetic on vector functions in the body, and on libm's in the tail."""
+    call.require_moving(operands[-1])
+    body, tail = arithmetic(functools.partial(vector_math, call)), arithmetic(libm)
+    return by_position(call, operands, body=body, tail=tail, all_threads_above=all_threads_above)
 
 
 def _broadcast_strides(call: Call, operand: Argument) -> list[Size]:

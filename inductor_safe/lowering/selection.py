@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from inductor_safe.decisions import Cause, Reason
 from inductor_safe.forms import BY_NAME, BY_OP, Access, Form
 from inductor_safe.forms.call import Operand, Refusal, require
-from inductor_safe.forms.table import aten
+from inductor_safe.forms.table import aten, form_for
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import short_name
 from inductor_safe.ir.expr import Choose, Load, Tile, cost, may_decline, walk
@@ -134,8 +134,8 @@ class Selection:
     def _try(
         self, op: Any, variant: Variant, arguments: tuple[Any, Any], outputs: tuple[Layout, ...]
     ) -> Choice:
-        form, hints = BY_OP[op], self.tensors.hints
-        calls.check_signature(form, *arguments)
+        calls.check_signature(BY_OP[op], *arguments)
+        form, hints = form_for(op, *arguments), self.tensors.hints
         operands: list[Operand] = []
         map_aggregate(arguments, lambda x: operands.append(x) if isinstance(x, Operand) else None)
         outputs = rehearse(op, form, arguments, outputs, hints)
