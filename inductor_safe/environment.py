@@ -12,7 +12,6 @@ import re
 import shutil
 import sys
 import tempfile
-from importlib import resources
 from pathlib import Path
 
 import torch
@@ -37,7 +36,10 @@ def cache_dir() -> Path:
 
 
 def templates_dir() -> Path:
-    return Path(str(resources.files("inductor_safe.codegen_templates")))
+    """Inside the installed package, or beside it in a checkout."""
+    package = Path(__file__).parent
+    inside = package / "codegen_templates"
+    return inside if inside.is_dir() else package.parent / "codegen_templates"
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 
 Libraries take other branches while compiling, with other bits: transformers keeps masks that eager
 drops, and lays out grouped attention differently. So they hear what they would hear in eager, at
-the price of a graph break if need be. They hear the truth where the question only guards a call
-that Dynamo cannot trace, and where the graph may not break. The program's own code, and torch's,
-always hear the truth.
+the price of a graph break if need be. They hear the truth where the question keeps Dynamo from a
+`ContextVar`, and where the graph may not break. The program's own code, and torch's, always hear
+the truth.
 """
 
 from __future__ import annotations
@@ -16,17 +16,15 @@ from typing import Any
 
 import torch
 
-# Each is a pass of Dynamo over the frame, so there is a limit to them.
-_MOST_RETRIES = 24
+# Each takes a pass of Dynamo over the frame to find, so there is a limit to them.
+_MOST_TRUTHS = 24
 # A question is known by this many callers, since libraries ask through helpers of their own.
 _CALLERS = 3
-# A branch on values, such as whether a mask is all ones, picks the arithmetic: it is worth a break.
-_LOOKS_AT_VALUES = ("Data-dependent", "generic_jump", "Tensor.item()")
+# transformers reads one in every layer, and has a stand-in for it while compiling.
+_BOOKKEEPING = "ContextVar"
 
 Site = tuple[tuple[Any, int], ...]
-
-# Questions found to guard a call that cannot be traced. Later frames need no pass to learn that.
-_guards: set[Site] = set()
+Function = tuple[str, str]  # its file and its name
 
 
 @functools.cache
@@ -46,41 +44,43 @@ def _site(translator: Any) -> Site:
 
 @dataclass
 class Answers:
-    """The answers within one frame, over all of Dynamo's passes."""
+    """The answers within one frame, over all of Dynamo's passes.
 
-    truthful: set[Site] = field(default_factory=lambda: set(_guards))
-    retries: int = 0
+    Each `revise` method is called after a pass has ended early, and says whether to try again.
+    """
+
     asked: list[Site] = field(default_factory=list)  # in this pass
-    # The graph break that ended the pass before, and the question that was blamed for it.
-    blamed: tuple[str | None, Site] | None = None
-    unavoidable: set[str] = field(default_factory=set)
+    # Questions that hear the truth, each with the function whose bookkeeping it guards, if any.
+    truthful: dict[Site, Function | None] = field(default_factory=dict)
+    breaks_anyway: set[Function] = field(default_factory=set)
+    is_all_truth: bool = False
 
     def hears_eager(self, translator: Any) -> bool:
-        if self.retries >= _MOST_RETRIES or not _is_in_library(translator.f_code.co_filename):
+        if self.is_all_truth or not _is_in_library(translator.f_code.co_filename):
             return False
         self.asked.append(_site(translator))
         return self.asked[-1] not in self.truthful
 
-    def revise(self, graph_break: str | None) -> bool:
-        """After a pass has failed or broken the graph: whether to try other answers."""
-        asked, blamed, self.asked, self.blamed = self.asked, self.blamed, [], None
-        if not asked or graph_break in self.unavoidable:
+    def revise_after_break(self, reason: str, function: Function) -> bool:
+        asked, self.asked = self.asked, []
+        if not asked or _BOOKKEEPING not in reason or function in self.breaks_anyway:
             return False
+        if not any((code.co_filename, code.co_name) == function for code, _ in asked[-1]):
+            return False
+        if asked[-1] not in self.truthful and len(self.truthful) < _MOST_TRUTHS:
+            self.truthful[asked[-1]] = function
+        else:  # the truth did not help, so it is taken back
+            self.truthful = {site: of for site, of in self.truthful.items() if of != function}
+            self.breaks_anyway.add(function)
+        return True
+
+    def revise_after_error(self) -> bool:
+        asked, self.asked = self.asked, []
         suspect = next((site for site in reversed(asked) if site not in self.truthful), None)
-        if graph_break is not None:
-            if blamed == (graph_break, asked[-1]):  # the truth did not help
-                self.truthful.discard(asked[-1])
-                _guards.discard(asked[-1])
-                self.unavoidable.add(graph_break)
-                return True
-            if suspect != asked[-1] or any(why in graph_break for why in _LOOKS_AT_VALUES):
-                return False
-            _guards.add(asked[-1])
         if suspect is None:
             return False
-        self.truthful.add(suspect)
-        self.blamed = (graph_break, suspect)
-        self.retries += 1
+        self.truthful[suspect] = None
+        self.is_all_truth = len(self.truthful) >= _MOST_TRUTHS
         return True
 
 

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 
 # Into a slice, only these are worth a twin: any other may stay an ATen call, and then cost a copy.
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "clamp", "relu"})
+_DIVISIONS = frozenset({"div", "floor_divide", "remainder", "fmod"})
 
 Evaluate = Callable[[OpOverload, Any, Any], Any]
 
@@ -112,6 +113,8 @@ def _is_plain_update(node: Node, twin: OpOverload, memory: Memory, evaluate: Eva
     before: Tensor = target.meta["val"]
     if before.is_conj() or before.is_neg():
         return False
+    if twin._opname in _DIVISIONS and not before.is_floating_point() and others:
+        return False  # at a zero divisor it raises, with the elements before it written
     # Rows with gaps between them are rows to the twin's loop too, though its result has no gaps.
     has_gaps = _has_gaps(target)
     if has_gaps and not (twin._opname in _ARITHMETIC and _is_sliced_from_dense(before)):

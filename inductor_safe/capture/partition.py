@@ -26,7 +26,7 @@ aten = torch.ops.aten
 _CHEAP = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "_to_copy", "eq", "ne", "lt", "le", "gt", "ge"}
 )
-_PRODUCTS = (aten.mm.default, aten.bmm.default)
+_MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
 def _is_scalar_arithmetic(node: Node) -> bool:
@@ -192,7 +192,7 @@ def _release_from_bases(graph: Graph) -> None:
     owners = Counter(owner_of(node) for node in results if node is not None)
     for addend in output.all_input_nodes:
         value, owner = addend.meta["val"], owner_of(addend)
-        is_private = owner.target in _PRODUCTS and owner is not addend and owners[owner] == 1
+        is_private = owner.target in _MATRIX_PRODUCTS and owner is not addend and owners[owner] == 1
         # A sum in place keeps the strides, which is eager's choice too unless a size is 1.
         if is_private and all(isinstance(size, int) and size > 1 for size in value.shape):
             with graph.inserting_before(output):

@@ -150,6 +150,18 @@ def _give_libraries_eagers_branch() -> None:
             return ConstantVariable.create(False)
         return original(variable, translator, *args, **kwargs)
 
+    def revise(translator: Any, error: Exception) -> bool:
+        if isinstance(error, SpeculationRestartAnalysis):
+            why = error.restart_reason or ""
+            breaks = (entry.reason for entry in reversed(translator.speculation_log.entries))
+            stack = next((b.user_stack for b in breaks if b and b.reason == why), None)
+        elif isinstance(error, Unsupported) and not translator.one_graph:
+            why, stack = error.msg, error.real_stack  # it cannot resume, so it skips the frame
+        else:
+            return answers_of(translator).revise_after_error()
+        function = (stack[-1].filename, stack[-1].name) if stack else ("", "")
+        return answers_of(translator).revise_after_break(why, function)
+
     def run(original: Any, translator: Any) -> Any:
         if not _is_ours(translator.output.compiler_fn):
             return original(translator)
@@ -161,10 +173,7 @@ def _give_libraries_eagers_branch() -> None:
             is_break = isinstance(error, SpeculationRestartAnalysis)
             if isinstance(error, RestartAnalysis) and not is_break:
                 raise
-            why = str(getattr(error, "restart_reason", "")) if is_break else None
-            if isinstance(error, Unsupported) and not translator.one_graph:
-                why = error.msg  # a break that it cannot resume from, so it skips the frame
-            if not answers_of(translator).revise(why):
+            if not revise(translator, error):
                 raise
             counters["graph_break"] = breaks_before
             translator.speculation_log.clear()

@@ -24,7 +24,7 @@ from inductor_safe.lowering.tensors import is_aten, schema_of
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 # Given a contiguous `out`, these run the very code that they run on a result of their own.
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_TAKE_OUT = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 @dataclass
@@ -165,7 +165,7 @@ class _Writer:
         is_large = result is not None and self._is_large(result)
         if is_large and node.target is aten.embedding_dense_backward.default:
             return f"_embedding_gradient({', '.join(args)})"
-        if result and is_large and node.target in _PRODUCTS:
+        if result and is_large and node.target in _TAKE_OUT:
             name = schema_of(node).name.removeprefix("aten::")
             fresh = f"torch.empty({self._sizes(result.sizes)}, dtype={result.dtype}, device='cpu')"
             return f"torch.{name}({', '.join(args)}, out=_huge({fresh}))"

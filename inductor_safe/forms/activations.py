@@ -172,7 +172,7 @@ def elu(
 
 @form(aten.celu.default, dtypes=FLOATS, probes=[probe(X), probe(X, 1.7)])
 def celu(call: Call, x: Operand, alpha: Scalar = 1.0) -> Expr:
-    require(isinstance(alpha, (int, float)), "ATen checks that alpha is not 0")
+    require(isinstance(alpha, (int, float)), "a changing alpha may be 0, which ATen refuses")
     assert not isinstance(alpha, Symbolic)
     return elu(call, x, alpha, 1.0, 1 / alpha)
 

@@ -12,6 +12,7 @@ from tools.comparison import without_kernels
 
 LIBRARY = """
 import contextvars
+import warnings
 
 import torch
 
@@ -27,6 +28,27 @@ def checked(x):
 
 def third_if_finite(x):
     return x / 3 if not torch.compiler.is_compiling() and x.isfinite().all() else x * (1 / 3)
+
+def third_if(x, holds):
+    return x / 3 if not torch.compiler.is_compiling() and holds(x) else x * (1 / 3)
+
+def third_with_a_warning(x):
+    if torch.compiler.is_compiling():
+        return x * (1 / 3)
+    warnings.warn("the slow path", PendingDeprecationWarning)
+    return x / 3
+
+def third_if_counted(x):
+    if torch.compiler.is_compiling():
+        return x * (1 / 3)
+    CALLS.set(1)
+    return x / 3
+
+def third_and_counted(x):
+    y = third(x) if torch.compiler.is_compiling() and torch.compiler.is_compiling() else x / 3
+    y = y * 1.1 if torch.compiler.is_compiling() else y
+    CALLS.set(1)
+    return y
 """
 
 
@@ -65,14 +87,46 @@ def test_a_branch_on_values_is_worth_a_graph_break(library, fullgraph):
     assert_same_bits(torch.compile(fn, backend=without_kernels, fullgraph=fullgraph)(x), fn(x))
 
 
-def test_a_later_graph_break_does_not_change_the_answer(library):
+@pytest.mark.parametrize(
+    "holds",
+    [
+        pytest.param(lambda x: torch.equal(x, x + 0), id="equal"),
+        pytest.param(lambda x: 0 not in x.tolist(), id="tolist"),
+        pytest.param(lambda x: len(x.nonzero()) > 4, id="nonzero"),
+        pytest.param(lambda x: x.numpy().all(), id="numpy"),
+    ],
+)
+def test_so_is_any_other_look_at_values(library, holds):
     def fn(x):
-        y = library.third(x)
-        torch._dynamo.graph_break()
+        return library.third_if(x + 1, holds) * 2
+
+    x = torch.randn(99)
+    assert_same_bits(torch.compile(fn, backend=without_kernels)(x), fn(x))
+
+
+@pytest.mark.filterwarnings("ignore:the slow path")
+@pytest.mark.parametrize("name", ["third", "third_with_a_warning", "third_and_counted"])
+def test_other_graph_breaks_do_not_change_the_answer(library, name):
+    def fn(x):
+        y = getattr(library, name)(x)
+        library.CALLS.set(2)
         return y + 1
 
     x = torch.randn(999)
     assert_same_bits(torch.compile(fn, backend=without_kernels)(x), fn(x))
+
+
+def test_the_answer_holds_after_any_number_of_guards(library):
+    exec(f"def fn(x):\n    return third({'checked(' * 30}x{')' * 30})", vars(library))
+    x = torch.randn(999)
+    assert_same_bits(torch.compile(library.fn, backend=without_kernels)(x), library.fn(x))
+
+
+@pytest.mark.xfail(raises=AssertionError)
+def test_a_question_that_guards_both_a_context_variable_and_arithmetic(library):
+    x = torch.randn(999)
+    compiled = torch.compile(lambda x: library.third_if_counted(x), backend=without_kernels)
+    assert_same_bits(compiled(x), library.third_if_counted(x))
 
 
 def test_other_backends_hear_the_truth(library):

@@ -7,6 +7,7 @@ from torch import nn
 from tests.capture.checks import (
     assert_compiled_exactly,
     assert_left_to_eager,
+    assert_same_in_both,
     aten_graphs,
     calls,
     compiled,
@@ -131,6 +132,20 @@ def test_running_statistics_are_updated_once(dtype):
         return model.to(dtype), [(torch.randn(2, 3, n, 5, dtype=dtype),) for n in (4, 6, 8)]
 
     assert_compiled_exactly(build)
+
+
+@pytest.mark.parametrize("start", [0, 1], ids=["dense", "with gaps"])
+def test_a_division_by_zero_leaves_what_eager_had_written(start):
+    def divide(x, divisor):
+        return x[:, start:].div_(divisor[:, start:], rounding_mode="floor") + 1
+
+    def run(wrap):
+        x = torch.full((2, 3), 8)
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            wrap(divide)(x, torch.tensor([[2, 2, 2], [2, 2, 0]]))
+        return x
+
+    assert_same_in_both(run)
 
 
 def test_a_differentiable_write_to_an_input_runs_eagerly():
