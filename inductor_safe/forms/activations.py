@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import torch
 
 from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require
 from inductor_safe.forms.comparisons import clamp, clamped
-from inductor_safe.forms.primitives import smaller_or_second, vector_math, where
+from inductor_safe.forms.primitives import larger_or_second, smaller_or_second, vector_math, where
 from inductor_safe.forms.probes import BINARY, UNARY, X, hard, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import Math, by_position, with_either_math
@@ -216,6 +217,17 @@ def log_of_sigmoid(call: Call, x: Expr) -> tuple[Expr, Expr]:
     """This kernel vectorises its tail too. The second output is for the backward."""
     decay = vector_math(call, "exp", -abs(x))
     return smaller_or_second(x, x.like(0)) - vector_math(call, "log1p", decay), decay
+
+
+@form(aten.logaddexp.default, dtypes=FLOATS, probes=BINARY, pays_alone=False)
+def logaddexp(call: Call, a: Operand, b: Operand) -> Expr:
+    x, y = call.wide(a), call.wide(b)
+
+    def arithmetic(function: Math) -> Expr:
+        excess = function("log1p", function("exp", -abs(x - y)))
+        return where(x.eq(y) & abs(x).eq(math.inf), x, larger_or_second(x, y) + excess)
+
+    return with_either_math(call, (a, b), arithmetic)
 
 
 @form(aten.log_sigmoid_forward.default, dtypes=FLOATS, probes=UNARY)

@@ -128,6 +128,7 @@ def _per_channel(call: Call, given: Operand | None, default: int) -> Expr:
     probes=[
         probe(_IMAGES, None, None, ordinary(10), Sample((10,), values="small"), False, 0.1, 1e-5),
         probe(ordinary(2, 301, 37), *[ordinary(301)] * 4, False, 0.1, 1e-5),
+        probe(ordinary(37, 301), *[ordinary(301)] * 4, False, 0.1, 1e-5),
     ],
     pays_alone=False,
 )
@@ -144,9 +145,13 @@ def batch_norm(
 ) -> Expr:
     """With running statistics, each channel is one multiply-add."""
     require(not training and mean and variance, "it computes the batch's statistics")
-    tensors = filter(None, (x, weight, bias, mean, variance))
-    require(all(t.layout.is_contiguous for t in tensors), "ATen takes another path for strides")
-    require(hint(x.layout.strides[1], call.hints) >= 32, "a channel has few pixels")
+    layout, parameters = x.layout, filter(None, (weight, bias, mean, variance))
+    last = [d for d in (0, *range(2, layout.rank), 1) if d in layout.order]
+    has_channels_last = layout.rank in (2, 4, 5) and layout.is_dense_over(last) and 1 in last
+    is_plain = has_channels_last or layout.is_contiguous
+    require(is_plain and all(t.layout.is_contiguous for t in parameters), "ATen has another path")
+    row = layout.sizes[1] if has_channels_last else layout.strides[1]
+    require(hint(row, call.hints) >= 16, "the rows are short")
     spread = ieee_sqrt(_per_channel(call, variance, 0) + call.read(eps))
     gain = 1 / spread * _per_channel(call, weight, 1)
     shift = call.multiply_add(-_per_channel(call, mean, 0), gain, _per_channel(call, bias, 0))

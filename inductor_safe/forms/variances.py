@@ -12,7 +12,7 @@ from inductor_safe.forms.probes import Sample, hard, ordinary, probe
 from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool
 from inductor_safe.forms.table import aten
-from inductor_safe.ir.dtypes import CPP_TYPES, FULL_FLOATS
+from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, HALF_FLOATS, held
 from inductor_safe.ir.expr import Expr, Reduce
 
 _PROBES = [
@@ -20,11 +20,13 @@ _PROBES = [
     probe(ordinary(67, 301), [0]),
     # Every dtype accumulates in float64, and only a float64 result shows the last bits of that.
     probe(Sample((67, 301), torch.float64, "ordinary"), [1]),
+    # So many results that a few would be rounded the other way after accumulating in float32.
+    probe(ordinary(30_001, 11), [1], only=HALF_FLOATS),
 ]
 
 
 def _variance(op: Any, *, root: bool, with_mean: bool) -> None:
-    @reduction(op.correction, dtypes=FULL_FLOATS, probes=_PROBES, name=op.__name__)
+    @reduction(op.correction, dtypes=FLOATS, probes=_PROBES, name=op.__name__)
     def variance(
         call: Call,
         x: Operand,
@@ -40,9 +42,10 @@ def _variance(op: Any, *, root: bool, with_mean: bool) -> None:
         require(isinstance(lost, (int, float)), "the correction changes between calls")
         call.assume(swept.length > lost, "ATen warns that no degree of freedom is left")
         fused = call.variant.fused and not call.variant.loose_chains
-        reducer = f"Welford<{CPP_TYPES[call.dtype]}, {cpp_bool(fused)}>"
+        reducer = f"Welford<{CPP_TYPES[held(call.dtype)]}, {cpp_bool(fused)}>"
         mean, squares = (
-            Reduce(torch.float64, (swept.read(),), reducer, part, 2, False, 16) for part in (0, 1)
+            Reduce(torch.float64, (swept.read().wide,), reducer, part, 2, False, 16)
+            for part in (0, 1)
         )
         result = squares / (swept.count(torch.float64) - call.read(lost, torch.float64))
         result = ieee_sqrt(result) if root else result

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_safe.ir.dtypes import short_name
-from tests.fusing import Fused, fused, threads, values
+from tests.fusing import Fused, compiled, fused, threads, values
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16]
 
@@ -81,3 +81,22 @@ def test_padding_from_the_edges(mode):
     program = Fused(fn, values(2, 3, 19, 37), dynamic=True)
     for width in (4, 5, 8, 9, 17, 130):
         program.check(values(3, 2, 4 + width % 7, width))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_batch_norm_with_running_statistics_in_each_layout(dtype):
+    def fn(planes, pixels, rows, mean, variance, gain, shift):
+        return [
+            F.batch_norm(x * 2, mean, variance.abs(), *parameters).relu()
+            for x in (planes, pixels, rows)
+            for parameters in ((gain, shift), ())
+        ]
+
+    for channels, side in ((17, 9), (301, 6)):
+        planes = values(3, channels, side, side + 2, dtype=dtype)
+        pixels = planes.contiguous(memory_format=torch.channels_last)
+        rows = values(side * 5, channels, dtype=dtype)
+        statistics = [values(channels, dtype=dtype) for _ in range(4)]
+        with threads(1 + side % 4):
+            graph = compiled(fn, planes, pixels, rows, *statistics)
+        assert graph.aten_calls == ()

@@ -188,3 +188,15 @@ def test_tying_values_do_show_the_order(dtype):
     ):
         x = tying((301, 63), terms, dtype)
         assert (fn(x) != fn(x.roll(5, 1))).sum() > 5, terms
+
+
+@pytest.mark.parametrize("dtype", HALF_FLOATS, ids=short_name)
+def test_16_bit_variances(dtype):
+    def fn(x):
+        return *torch.var_mean(x * 3, 1), *torch.std_mean(x, 0, correction=0)
+
+    program = Fused(fn, values(5, 77, dtype=dtype), dynamic=True)
+    for rows, width in ((2, 9), (19, 37), (301, 1003), (500_001, 8), (3, 500_001)):
+        with threads(1 + width % 3):
+            program.check(values(rows, width, dtype=dtype))
+            program.check(cancelling((rows, width), 1, dtype))
