@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tools.benchmark import held_out, models, workloads
+from tools.benchmark import held_out, models, more_workloads, workloads
 from tools.benchmark.suite import Built, Call, Prepare, Suite, Wrap
 
 SUITES: dict[str, Suite] = {
     "workloads": workloads.WORKLOADS,
+    "more_workloads": more_workloads.WORKLOADS,
     "held_out": held_out.WORKLOADS,
 }
 
