@@ -97,6 +97,23 @@ def test_onednn_off(settings):
     assert_follows(settings, program, *args)
 
 
+@pytest.mark.parametrize(
+    "switch",
+    [lambda on: setattr(torch.backends.mkldnn, "enabled", on), torch._C._set_mkldnn_enabled],
+    ids=["attribute", "setter"],
+)
+def test_onednn_switched_inside_the_function(switch):
+    def program(x):
+        first = F.gelu(x * 2) * 2
+        switch(False)
+        second = F.gelu(x * 2) * 2
+        switch(True)
+        return first, second
+
+    x = torch.randn(33, 101)
+    assert_same_bits(torch.compile(program, backend="inductor_safe")(x), program(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_the_default_dtype(dtype):
     def program(x, counts):

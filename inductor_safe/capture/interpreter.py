@@ -22,6 +22,7 @@ _UNRECORDABLE = frozenset(
     {"_set_deterministic_algorithms", "_unsafe_set_version_counter", "_tensor_version"}
     | {"storage_offset", "untyped_storage", "data_ptr", "share_memory_", "register_hook"}
     | {"manual_seed", "get_rng_state", "set_rng_state", "accumulate_grad_"}
+    | {"_set_mkldnn_enabled"}
 )
 
 

@@ -65,13 +65,16 @@ class Answers:
         asked, self.asked = self.asked, []
         if not asked or _BOOKKEEPING not in reason or function in self.breaks_anyway:
             return False
-        if not any((code.co_filename, code.co_name) == function for code, _ in asked[-1]):
-            return False
-        if asked[-1] not in self.truthful and len(self.truthful) < _MOST_TRUTHS:
+        askers = {(code.co_filename, code.co_name) for code, _ in asked[-1]}
+        may_guard = function in askers and _is_in_library(function[0])
+        if may_guard and asked[-1] not in self.truthful and len(self.truthful) < _MOST_TRUTHS:
             self.truthful[asked[-1]] = function
-        else:  # the truth did not help, so it is taken back
-            self.truthful = {site: of for site, of in self.truthful.items() if of != function}
-            self.breaks_anyway.add(function)
+            return True
+        if function not in self.truthful.values():
+            return False
+        # The truth did not help, so it is taken back.
+        self.truthful = {site: of for site, of in self.truthful.items() if of != function}
+        self.breaks_anyway.add(function)
         return True
 
     def revise_after_error(self) -> bool:

@@ -113,7 +113,8 @@ def _is_plain_update(node: Node, twin: OpOverload, memory: Memory, evaluate: Eva
     before: Tensor = target.meta["val"]
     if before.is_conj() or before.is_neg():
         return False
-    if twin._opname in _DIVISIONS and not before.is_floating_point() and others:
+    is_division = twin._opname in _DIVISIONS and isinstance(node.args[1], Node)
+    if is_division and not before.is_floating_point():
         return False  # at a zero divisor it raises, with the elements before it written
     # Rows with gaps between them are rows to the twin's loop too, though its result has no gaps.
     has_gaps = _has_gaps(target)

@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -139,7 +140,12 @@ def _take_views_where_they_are_written() -> None:
 
 def _give_libraries_eagers_branch() -> None:
     """`libraries.py` says why."""
-    from torch._dynamo.exc import RestartAnalysis, SpeculationRestartAnalysis, Unsupported
+    from torch._dynamo.exc import (
+        RestartAnalysis,
+        SpeculationRestartAnalysis,
+        UncapturedHigherOrderOpError,
+        Unsupported,
+    )
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.utils import counters
     from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
@@ -158,7 +164,8 @@ def _give_libraries_eagers_branch() -> None:
         elif isinstance(error, Unsupported) and not translator.one_graph:
             why, stack = error.msg, error.real_stack  # it cannot resume, so it skips the frame
         else:
-            return answers_of(translator).revise_after_error()
+            must_be_whole = translator.one_graph or isinstance(error, UncapturedHigherOrderOpError)
+            return must_be_whole and answers_of(translator).revise_after_error()
         function = (stack[-1].filename, stack[-1].name) if stack else ("", "")
         return answers_of(translator).revise_after_break(why, function)
 
@@ -184,6 +191,20 @@ def _give_libraries_eagers_branch() -> None:
     for function in (*asks, torch._dynamo.external_utils.is_compiling):
         handlers[function] = functools.partial(answer, handlers[function])
     _wrap(InstructionTranslator, "run", run)
+
+
+def _switch_backends_in_order() -> None:
+    """Dynamo would do `torch.backends.mkldnn.enabled = False` after the graph, or not at all."""
+    from torch._dynamo.side_effects import SideEffects
+
+    def store(original: Any, effects: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
+        owner = getattr(item, "value", None)
+        is_backend = isinstance(owner, ModuleType) and owner.__name__.startswith("torch.backends")
+        if is_backend and _may_break_graph():
+            _break_graph("a backend's setting", "The ops after it must see it.")
+        return original(effects, item, *args, **kwargs)
+
+    _wrap(SideEffects, "store_attr", store)
 
 
 def _leave_optimizers_to_eager() -> None:
@@ -366,6 +387,7 @@ PATCHES = (
     _keep_functions_whole,
     _take_views_where_they_are_written,
     _give_libraries_eagers_branch,
+    _switch_backends_in_order,
     _leave_optimizers_to_eager,
     _leave_reentrant_checkpoints_to_eager,
     _keep_the_encoders_fast_path,

@@ -128,6 +128,7 @@ def _per_channel(call: Call, given: Operand | None, default: int) -> Expr:
     probes=[
         probe(_IMAGES, None, None, ordinary(10), Sample((10,), values="small"), False, 0.1, 1e-5),
         probe(ordinary(2, 301, 37), *[ordinary(301)] * 4, False, 0.1, 1e-5),
+        # A matrix goes to the same kernel as channels-last images.
         probe(ordinary(37, 301), *[ordinary(301)] * 4, False, 0.1, 1e-5),
     ],
     pays_alone=False,

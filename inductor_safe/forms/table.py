@@ -80,6 +80,8 @@ def form(
         by_op = _FOR_SOME_CALLS if when else BY_OP
         if title in BY_NAME or any(op in by_op for op in ops):
             raise ValueError(f"two forms claim {title} or one of its ops")
+        if when and any(op not in BY_OP or BY_OP[op].access != access for op in ops):
+            raise ValueError(f"{title} must follow a form of the same access for its ops")
         BY_NAME[title] = entry
         by_op.update(dict.fromkeys(ops, entry))
         return arithmetic

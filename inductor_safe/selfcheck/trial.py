@@ -147,6 +147,7 @@ class Trial:
     def _difference_over_draws(self) -> str | None:
         program = Program(self.wrapper, CompiledGraph("inference", (), ()))
         inputs = {node: self._make_tensor(*key) for key, node in self._inputs.items()}
+        # The scalar loop is reached with other strides, which a form for some calls may not take.
         found = self._difference_on(program, inputs, and_scalar_loop=not self.form.when)
         hides = self.dtype in HALF_FLOATS and self._has_several_steps
         for draw in range(1, _DRAWS if hides and self._make_tensor is probe_tensor else 0):

@@ -44,6 +44,26 @@ def third_if_counted(x):
     CALLS.set(1)
     return x / 3
 
+def is_tracing():
+    return torch.compiler.is_compiling()
+
+def third_in_a_skipped_frame(x):
+    for _ in range(1):
+        if x.sum() > 1e9:
+            break
+    return x * (1 / 3) if is_tracing() else x / 3
+
+def third_by_asking_again(x):
+    return third_in_a_helper(x) if is_tracing() else x / 3
+
+def third_in_a_helper(x):
+    return x * (1 / 3) if is_tracing() else x / 3
+
+def validated(x):
+    if not is_tracing() and len(x) != 3:
+        raise ValueError("three rows")
+    return x * 2
+
 def third_and_counted(x):
     y = third(x) if torch.compiler.is_compiling() and torch.compiler.is_compiling() else x / 3
     y = y * 1.1 if torch.compiler.is_compiling() else y
@@ -105,15 +125,25 @@ def test_so_is_any_other_look_at_values(library, holds):
 
 
 @pytest.mark.filterwarnings("ignore:the slow path")
-@pytest.mark.parametrize("name", ["third", "third_with_a_warning", "third_and_counted"])
-def test_other_graph_breaks_do_not_change_the_answer(library, name):
+@pytest.mark.parametrize(
+    "how", ["", "_with_a_warning", "_and_counted", "_in_a_skipped_frame", "_by_asking_again"]
+)
+def test_other_graph_breaks_do_not_change_the_answer(library, how):
+    third = getattr(library, f"third{how}")
+
     def fn(x):
-        y = getattr(library, name)(x)
+        y = third(x)
         library.CALLS.set(2)
         return y + 1
 
     x = torch.randn(999)
     assert_same_bits(torch.compile(fn, backend=without_kernels)(x), fn(x))
+
+
+def test_a_librarys_checks_still_raise(library):
+    compiled = torch.compile(lambda x: library.validated(x + 1), backend=without_kernels)
+    with pytest.raises(ValueError, match="three rows"):
+        compiled(torch.randn(9))
 
 
 def test_the_answer_holds_after_any_number_of_guards(library):

@@ -133,6 +133,18 @@ def builtin_max_under_fullgraph(wrap):
     return wrap(lambda a, b: max(a, b), fullgraph=True)(torch.ones(()), torch.tensor(torch.nan))
 
 
+def backend_attribute_under_fullgraph(wrap):
+    def fn(x):
+        torch.backends.mkldnn.enabled = False
+        y = torch.nn.functional.gelu(x)
+        torch.backends.mkldnn.enabled = True
+        return y
+
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    return wrap(fn, fullgraph=True)(torch.randn(999))
+
+
 LIMITS = [
     branch_on_floats_that_cancel,
     builtin_max_under_fullgraph,
@@ -151,6 +163,7 @@ LIMITS = [
     code_that_asks_whether_it_is_compiled,
     numpy_under_fullgraph,
     error_class_under_fullgraph,
+    backend_attribute_under_fullgraph,
 ]
 
 
