@@ -41,6 +41,12 @@ class BuiltForward:
     trace: tuple[Values, tracing.TracedForward] | None = None
 
 
+@dataclass
+class BuiltBackward:
+    program: Program
+    unread: frozenset[int]  # the operands that only other gradients need
+
+
 class Builder:
     def __init__(
         self,
@@ -99,16 +105,18 @@ class Builder:
 
     def backward(
         self, request: Request, forward: BuiltForward, wanted: BackwardRequest
-    ) -> tuple[Guard, Program]:
+    ) -> tuple[Guard, BuiltBackward]:
         with self._with_options():
             shelf = self._shelf(request, forward.plan.digest, forward.plan.saved, wanted)
             found = shelf.find(request.values)
             if found is None:
                 traced = self._trace_backward(request, forward, wanted)
-                found = traced.guard, self._compile(traced.graph, "backward")
+                operands = traced.graph.graph.find_nodes(op="placeholder")
+                unread = frozenset(k for k, operand in enumerate(operands) if not operand.users)
+                found = traced.guard, BuiltBackward(self._compile(traced.graph, "backward"), unread)
                 shelf.store(*found)
         forward.trace = None
-        record(found[1].decisions)
+        record(found[1].program.decisions)
         return found
 
     def _trace_backward(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from inductor_safe.capture.ambient import Autocast
-from inductor_safe.capture.building import Builder, BuiltForward, Program
+from inductor_safe.capture.building import Builder, BuiltBackward, BuiltForward
 from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.plans import BackwardRequest, Incoming, Request
 from inductor_safe.capture.refusal import Untraceable, report_failure
@@ -53,7 +53,7 @@ class TrainingVariant(Variant):
         super().__init__(builder, request, built)
         # A repeated forward pass casts weights itself, and needs edges to them.
         self.edges = self.plan.edges + tuple(self.cast_weights)
-        self._programs: dict[BackwardRequest, list[tuple[Guard, Program]]] = {}
+        self._programs: dict[BackwardRequest, list[tuple[Guard, BuiltBackward]]] = {}
         self._lock = threading.RLock()
         self._compiles_more = True
         self._repeat_was_recorded = False
@@ -72,7 +72,7 @@ class TrainingVariant(Variant):
         with torch.enable_grad():  # The graph itself turns gradients on.
             return CompiledRegion.apply((self, inputs, values), *edges)
 
-    def program_for(self, gradients: Gradients, values: Values) -> Program | None:
+    def program_for(self, gradients: Gradients, values: Values) -> BuiltBackward | None:
         pairs = zip(gradients, self.plan.symbolic_roots, strict=True)
         incoming = [None if g is None else Incoming.of(g, symbolic) for g, symbolic in pairs]
         wanted = BackwardRequest.of(incoming, Autocast.current())
@@ -172,7 +172,14 @@ class CompiledRegion(torch.autograd.Function):
         present = [gradient for gradient in gradients if gradient is not None]
         if not present:
             return (None,) * (1 + len(variant.edges))
-        operands = [*ctx.others, *ctx.saved_tensors, *present]
+        is_plain = not torch.is_grad_enabled() and all(map(_is_plain, present))
+        try:
+            operands = [*ctx.others, *ctx.saved_tensors, *present]
+        except RuntimeError:
+            if not is_plain or (saved := _saved_for_these(gradients, ctx)) is None:
+                raise
+            operands = [*ctx.others, *saved, *present]
+            del saved
         start = ctx.start
         if start is None:
             raise RuntimeError(
@@ -181,14 +188,24 @@ class CompiledRegion(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.maybe_clear_saved_tensors()
             ctx.others, ctx.start = (), None
-        is_plain = not torch.is_grad_enabled() and all(map(_is_plain, present))
-        program = variant.program_for(gradients, ctx.values) if is_plain else None
-        if program is None:
+        built = variant.program_for(gradients, ctx.values) if is_plain else None
+        if built is None:
             return (None, *variant.repeat_eagerly(start, gradients))
         del start, gradients, present
         with torch._C._DisableAutocast():
-            addends = program(operands)
+            addends = built.program(operands)
         return (None, *addends, *[None] * len(variant.cast_weights))
+
+
+def _saved_for_these(gradients: Gradients, ctx: Any) -> list[Tensor] | None:
+    """The saved tensors, checked for writes only if these gradients need them, as in eager."""
+    if ctx.start is None or any(saved.unpack_hook for saved in ctx._raw_saved_tensors):
+        return None
+    built = ctx.variant.program_for(gradients, ctx.values)
+    if built is None:
+        return None
+    places = enumerate(ctx._raw_saved_tensors, len(ctx.others))
+    return [saved.data if k in built.unread else saved.unpack() for k, saved in places]
 
 
 def _keeps_values(pack: Any) -> bool:

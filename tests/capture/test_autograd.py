@@ -272,3 +272,16 @@ def test_a_graph_that_turns_gradients_on():
 
 def test_a_view_of_a_detached_input_needs_no_gradient():
     assert_compiled_exactly(lambda: (lambda x: x.detach().T[1:], (leaf(3, 3),)))
+
+
+def test_a_write_to_a_saved_tensor_raises_only_in_the_branch_that_saved_it():
+    def run(wrap):
+        x = leaf(9)
+        used, overwritten = wrap(lambda x: (x.sin(), x.exp()))(x)
+        overwritten.detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            overwritten.sum().backward(retain_graph=True)
+        used.sum().backward()
+        return x.grad
+
+    assert_same_in_both(run)

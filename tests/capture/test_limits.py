@@ -33,9 +33,9 @@ def separate_backward_passes_through_one_graph(wrap):
 
 
 def write_to_what_an_unused_branch_saved(wrap):
-    x = leaf(9)
-    used, unused = wrap(lambda x: (x.sin(), x.exp()))(x)
-    unused.detach().zero_()
+    x, y = leaf(9), leaf(9) * 1
+    used, _ = wrap(lambda x, y: (x * (y.detach() * 2), y.sin()))(x, y)
+    y.detach().zero_()
     used.sum().backward()
     return x.grad
 
