@@ -26,6 +26,9 @@ _BOOKKEEPING = "ContextVar"
 Site = tuple[tuple[Any, int], ...]
 Function = tuple[str, str]  # its file and its name
 
+# Questions found to guard bookkeeping, so that later frames need no pass to learn it.
+_guards: dict[Site, Function | None] = {}
+
 
 @functools.cache
 def _is_in_library(file: str) -> bool:
@@ -51,8 +54,9 @@ class Answers:
 
     asked: list[Site] = field(default_factory=list)  # in this pass
     # Questions that hear the truth, each with the function whose bookkeeping it guards, if any.
-    truthful: dict[Site, Function | None] = field(default_factory=dict)
+    truthful: dict[Site, Function | None] = field(default_factory=_guards.copy)
     breaks_anyway: set[Function] = field(default_factory=set)
+    truths_found: int = 0
     is_all_truth: bool = False
 
     def hears_eager(self, translator: Any) -> bool:
@@ -67,13 +71,16 @@ class Answers:
             return False
         askers = {(code.co_filename, code.co_name) for code, _ in asked[-1]}
         may_guard = function in askers and _is_in_library(function[0])
-        if may_guard and asked[-1] not in self.truthful and len(self.truthful) < _MOST_TRUTHS:
-            self.truthful[asked[-1]] = function
+        if may_guard and asked[-1] not in self.truthful and self.truths_found < _MOST_TRUTHS:
+            self.truths_found += 1
+            self.truthful[asked[-1]] = _guards[asked[-1]] = function
             return True
         if function not in self.truthful.values():
             return False
         # The truth did not help, so it is taken back.
-        self.truthful = {site: of for site, of in self.truthful.items() if of != function}
+        for site in [site for site, guarded in self.truthful.items() if guarded == function]:
+            del self.truthful[site]
+            _guards.pop(site, None)
         self.breaks_anyway.add(function)
         return True
 
@@ -83,7 +90,8 @@ class Answers:
         if suspect is None:
             return False
         self.truthful[suspect] = None
-        self.is_all_truth = len(self.truthful) >= _MOST_TRUTHS
+        self.truths_found += 1
+        self.is_all_truth = self.truths_found >= _MOST_TRUTHS
         return True
 
 

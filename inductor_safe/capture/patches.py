@@ -193,6 +193,29 @@ def _give_libraries_eagers_branch() -> None:
     _wrap(InstructionTranslator, "run", run)
 
 
+def _answer_for_absent_accelerators() -> None:
+    """Libraries ask next whether a stream is being captured, at which Dynamo breaks the graph."""
+    from torch._dynamo.exc import raise_observed_exception
+    from torch._dynamo.variables import (
+        ConstantVariable,
+        SkipFunctionVariable,
+        TorchInGraphFunctionVariable,
+    )
+
+    def call(original: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        for device in (torch.cuda, torch.xpu) if _our_translator.get() and not args else ():
+            question = getattr(device, "is_current_stream_capturing", None)
+            if question and variable.value is question and not device.is_available():
+                try:
+                    return ConstantVariable.create(question())
+                except RuntimeError:  # as in a build for CPUs
+                    raise_observed_exception(RuntimeError, translator)
+        return original(variable, translator, args, kwargs)
+
+    _wrap(SkipFunctionVariable, "call_function", call)
+    _wrap(TorchInGraphFunctionVariable, "call_function", call)
+
+
 def _switch_backends_in_order() -> None:
     """Dynamo would do `torch.backends.mkldnn.enabled = False` after the graph, or not at all."""
     from torch._dynamo.side_effects import SideEffects
@@ -387,6 +410,7 @@ PATCHES = (
     _keep_functions_whole,
     _take_views_where_they_are_written,
     _give_libraries_eagers_branch,
+    _answer_for_absent_accelerators,
     _switch_backends_in_order,
     _leave_optimizers_to_eager,
     _leave_reentrant_checkpoints_to_eager,

@@ -59,6 +59,16 @@ def third_by_asking_again(x):
 def third_in_a_helper(x):
     return x * (1 / 3) if is_tracing() else x / 3
 
+def is_captured(device):
+    try:
+        return device.is_current_stream_capturing()
+    except RuntimeError:
+        return False
+
+def third_unless_captured(x):
+    is_recorded = is_tracing() or is_captured(torch.cuda) or is_captured(torch.xpu)
+    return x * (1 / 3) if is_recorded else x / 3
+
 def validated(x):
     if not is_tracing() and len(x) != 3:
         raise ValueError("three rows")
@@ -138,6 +148,15 @@ def test_other_graph_breaks_do_not_change_the_answer(library, how):
 
     x = torch.randn(999)
     assert_same_bits(torch.compile(fn, backend=without_kernels)(x), fn(x))
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="the answer may change")
+def test_asking_an_absent_accelerator_breaks_no_graph(library):
+    def fn(x):
+        return library.third_unless_captured(x + 1) * 2
+
+    x = torch.randn(999)
+    assert_same_bits(torch.compile(fn, backend=without_kernels, fullgraph=True)(x), fn(x))
 
 
 def test_a_librarys_checks_still_raise(library):
