@@ -67,6 +67,8 @@ def sweep(
 ) -> Iterator[tuple[Form, str | None]]:
     """Each form that takes operands in this layout, and how it differs from ATen if it does."""
     make = functools.partial(_operand, layout)
+    # A form for some calls takes none of the other layouts, and ATen refuses some of them.
+    forms = [form for form in forms if not form.when or layout == "large"]
     with plain_eager():
         variants = selfcheck.judge([(form, dtype) for form in forms if dtype in form.dtypes])
     enabled = [(key[0], found) for key, found in variants.items() if isinstance(found, Variant)]

@@ -3,8 +3,8 @@
 Libraries take other branches while compiling, with other bits: transformers keeps masks that eager
 drops, and lays out grouped attention differently. So they hear what they would hear in eager, at
 the price of a graph break if need be. They hear the truth where the question keeps Dynamo from a
-`ContextVar`, and where the graph may not break. The program's own code, and torch's, always hear
-the truth.
+`ContextVar` or a forbidden call, and where the graph may not break. The program's own code, and
+torch's, always hear the truth.
 """
 
 from __future__ import annotations

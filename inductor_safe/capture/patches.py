@@ -164,7 +164,9 @@ def _give_libraries_eagers_branch() -> None:
         elif isinstance(error, Unsupported) and not translator.one_graph:
             why, stack = error.msg, error.real_stack  # it cannot resume, so it skips the frame
         else:
-            must_be_whole = translator.one_graph or isinstance(error, UncapturedHigherOrderOpError)
+            # Dynamo asserts at a call that is forbidden in graphs, and would fail the program.
+            is_fatal = isinstance(error, (AssertionError, UncapturedHigherOrderOpError))
+            must_be_whole = translator.one_graph or is_fatal
             return must_be_whole and answers_of(translator).revise_after_error()
         function = (stack[-1].filename, stack[-1].name) if stack else ("", "")
         return answers_of(translator).revise_after_break(why, function)

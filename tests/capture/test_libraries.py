@@ -69,6 +69,11 @@ def third_unless_captured(x):
     is_recorded = is_tracing() or is_captured(torch.cuda) or is_captured(torch.xpu)
     return x * (1 / 3) if is_recorded else x / 3
 
+def pinned(x):
+    if not is_tracing():
+        torch._dynamo.mark_static_address(x)
+    return x * 2
+
 def validated(x):
     if not is_tracing() and len(x) != 3:
         raise ValueError("three rows")
@@ -157,6 +162,14 @@ def test_asking_an_absent_accelerator_breaks_no_graph(library):
 
     x = torch.randn(999)
     assert_same_bits(torch.compile(fn, backend=without_kernels, fullgraph=True)(x), fn(x))
+
+
+def test_a_call_that_is_forbidden_in_graphs_stays_guarded(library):
+    def fn(x):
+        return library.third(library.pinned(library.third(x)))
+
+    x = torch.randn(999)
+    assert_same_bits(torch.compile(fn, backend=without_kernels)(x), fn(x))
 
 
 def test_a_librarys_checks_still_raise(library):
