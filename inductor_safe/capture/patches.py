@@ -1,12 +1,10 @@
-"""Every patch to torch. Each acts only while this thread traces for this backend."""
+"""Keeps torch from rewriting the program. A patch acts only while this thread traces for us."""
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,13 +13,18 @@ import torch._dynamo
 from torch._C import DispatchKey
 
 from inductor_safe.capture.layouts import SYMBOLIC
-from inductor_safe.capture.libraries import answers_of
+from inductor_safe.capture.library_patches import (
+    answer_for_absent_accelerators,
+    give_libraries_eagers_branch,
+)
+from inductor_safe.capture.patching import (
+    break_graph,
+    is_ours,
+    may_break_graph,
+    our_translator,
+    wrap,
+)
 from inductor_safe.capture.recorder import is_recording
-
-# Dynamo's translator of the frame being compiled, if it is being compiled for us.
-_our_translator: contextvars.ContextVar[Any] = contextvars.ContextVar("translator", default=None)
-
-_WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__self__")
 
 # Their C++ needs concrete sizes, and their Python forms make the same ATen calls.
 _FAITHFUL_PYTHON_FORMS = frozenset({"matmul", "broadcast_tensors", "unsafe_chunk"})
@@ -39,39 +42,6 @@ _USED_AT_RUN_TIME = (
     "autograd.forward_ad._current_level",
     "autograd.graph._engine_run_backward",
 )
-
-
-def _is_ours(backend: Any) -> bool:
-    seen: list[Any] = []
-    while backend is not None and not any(backend is other for other in seen):
-        if getattr(backend, "keeps_eager_bits", False):
-            return True
-        seen.append(backend)
-        inner = (getattr(backend, name, None) for name in _WRAPPER_ATTRIBUTES)
-        backend = next((value for value in inner if value is not None), None)
-    return False
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    is_static = isinstance(vars(owner).get(name), staticmethod)
-    setattr(owner, name, staticmethod(patched) if is_static else patched)
-
-
-def _break_graph(what: str, why: str) -> None:
-    torch._dynamo.exc.unimplemented(
-        gb_type=f"inductor_safe leaves {what} to eager", context="", explanation=why, hints=[]
-    )
-
-
-def _may_break_graph() -> bool:
-    translator = _our_translator.get()
-    return translator is not None and not translator.one_graph
 
 
 def _configure_dynamo() -> None:
@@ -92,17 +62,17 @@ def _configure_dynamo() -> None:
         getattr(config, option)
 
     def run(original: Any, translator: Any) -> Any:
-        if not _is_ours(translator.output.compiler_fn):
+        if not is_ours(translator.output.compiler_fn):
             return original(translator)
         options = always if translator.one_graph else always | if_graph_may_break
-        token = _our_translator.set(translator)
+        token = our_translator.set(translator)
         try:
             with config.patch(options):
                 return original(translator)
         finally:
-            _our_translator.reset(token)
+            our_translator.reset(token)
 
-    _wrap(InstructionTranslator, "run", run)
+    wrap(InstructionTranslator, "run", run)
 
 
 def _keep_functions_whole() -> None:
@@ -112,7 +82,7 @@ def _keep_functions_whole() -> None:
     def gated(handler: Any) -> Any:
         @functools.wraps(handler)
         def handle(*args: Any, **kwargs: Any) -> Any:
-            return None if _our_translator.get() else handler(*args, **kwargs)
+            return None if our_translator.get() else handler(*args, **kwargs)
 
         return handle
 
@@ -130,92 +100,12 @@ def _take_views_where_they_are_written() -> None:
     def attribute(original: Any, variable: Any, translator: Any, name: str) -> Any:
         found = original(variable, translator, name)
         is_view = name in ("T", "mT", "H", "mH") and isinstance(found, TensorVariable)
-        if is_view and _our_translator.get() and found.requires_grad:
+        if is_view and our_translator.get() and found.requires_grad:
             found.source = None
         return found
 
     getter = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
-    _wrap(TensorVariable, getter, attribute)
-
-
-def _give_libraries_eagers_branch() -> None:
-    """`libraries.py` says why."""
-    from torch._dynamo.exc import (
-        RestartAnalysis,
-        SpeculationRestartAnalysis,
-        UncapturedHigherOrderOpError,
-        Unsupported,
-    )
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.utils import counters
-    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
-
-    def answer(original: Any, variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = _our_translator.get()
-        if ours is not None and answers_of(ours).hears_eager(translator):
-            return ConstantVariable.create(False)
-        return original(variable, translator, *args, **kwargs)
-
-    def revise(translator: Any, error: Exception) -> bool:
-        if isinstance(error, SpeculationRestartAnalysis):
-            why = error.restart_reason or ""
-            breaks = (entry.reason for entry in reversed(translator.speculation_log.entries))
-            stack = next((b.user_stack for b in breaks if b and b.reason == why), None)
-        elif isinstance(error, Unsupported) and not translator.one_graph:
-            why, stack = error.msg, error.real_stack  # it cannot resume, so it skips the frame
-        else:
-            # Dynamo asserts at a call that is forbidden in graphs, and would fail the program.
-            is_fatal = isinstance(error, (AssertionError, UncapturedHigherOrderOpError))
-            must_be_whole = translator.one_graph or is_fatal
-            return must_be_whole and answers_of(translator).revise_after_error()
-        function = (stack[-1].filename, stack[-1].name) if stack else ("", "")
-        return answers_of(translator).revise_after_break(why, function)
-
-    def run(original: Any, translator: Any) -> Any:
-        if not _is_ours(translator.output.compiler_fn):
-            return original(translator)
-        breaks_before = counters["graph_break"].copy()
-        try:
-            return original(translator)
-        except Exception as error:
-            # Dynamo starts a new pass after a graph break, and for other reasons of its own.
-            is_break = isinstance(error, SpeculationRestartAnalysis)
-            if isinstance(error, RestartAnalysis) and not is_break:
-                raise
-            if not revise(translator, error):
-                raise
-            counters["graph_break"] = breaks_before
-            translator.speculation_log.clear()
-            raise RestartAnalysis(restart_reason="a library's eager branch") from error
-
-    handlers = TorchInGraphFunctionVariable._get_handlers()
-    asks = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
-    for function in (*asks, torch._dynamo.external_utils.is_compiling):
-        handlers[function] = functools.partial(answer, handlers[function])
-    _wrap(InstructionTranslator, "run", run)
-
-
-def _answer_for_absent_accelerators() -> None:
-    """Libraries ask next whether a stream is being captured, at which Dynamo breaks the graph."""
-    from torch._dynamo.exc import raise_observed_exception
-    from torch._dynamo.variables import (
-        ConstantVariable,
-        SkipFunctionVariable,
-        TorchInGraphFunctionVariable,
-    )
-
-    def call(original: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-        for device in (torch.cuda, torch.xpu) if _our_translator.get() and not args else ():
-            question = getattr(device, "is_current_stream_capturing", None)
-            if question and variable.value is question and not device.is_available():
-                try:
-                    return ConstantVariable.create(question())
-                except RuntimeError:  # as in a build for CPUs
-                    raise_observed_exception(RuntimeError, translator)
-        return original(variable, translator, args, kwargs)
-
-    _wrap(SkipFunctionVariable, "call_function", call)
-    _wrap(TorchInGraphFunctionVariable, "call_function", call)
+    wrap(TensorVariable, getter, attribute)
 
 
 def _switch_backends_in_order() -> None:
@@ -225,11 +115,11 @@ def _switch_backends_in_order() -> None:
     def store(original: Any, effects: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(item, "value", None)
         is_backend = isinstance(owner, ModuleType) and owner.__name__.startswith("torch.backends")
-        if is_backend and _may_break_graph():
-            _break_graph("a backend's setting", "The ops after it must see it.")
+        if is_backend and may_break_graph():
+            break_graph("a backend's setting", "The ops after it must see it.")
         return original(effects, item, *args, **kwargs)
 
-    _wrap(SideEffects, "store_attr", store)
+    wrap(SideEffects, "store_attr", store)
 
 
 def _leave_optimizers_to_eager() -> None:
@@ -246,17 +136,17 @@ def _leave_optimizers_to_eager() -> None:
     )
 
     def convert(original: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if frame.f_code is step_code and _is_ours(converter):
+        if frame.f_code is step_code and is_ours(converter):
             return skip_this_call
         return original(converter, frame, *args, **kwargs)
 
     def check_inlineable(original: Any, function: Any) -> Any:
-        if _our_translator.get() and function.get_code() is step_code:
-            _break_graph("an optimizer's step", "A traced step rounds differently.")
+        if our_translator.get() and function.get_code() is step_code:
+            break_graph("an optimizer's step", "A traced step rounds differently.")
         return original(function)
 
-    _wrap(CatchErrorsWrapper, "__call__", convert)
-    _wrap(InliningInstructionTranslator, "check_inlineable", check_inlineable)
+    wrap(CatchErrorsWrapper, "__call__", convert)
+    wrap(InliningInstructionTranslator, "check_inlineable", check_inlineable)
 
 
 def _leave_reentrant_checkpoints_to_eager() -> None:
@@ -264,13 +154,13 @@ def _leave_reentrant_checkpoints_to_eager() -> None:
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
     def call(original: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-        if _may_break_graph() and torch.is_grad_enabled():
+        if may_break_graph() and torch.is_grad_enabled():
             given = kwargs.get("use_reentrant")
             if given is None or given.as_python_constant() is not False:
-                _break_graph("a reentrant checkpoint", "Traced, it gives other gradients.")
+                break_graph("a reentrant checkpoint", "Traced, it gives other gradients.")
         return original(variable, translator, args, kwargs)
 
-    _wrap(CheckpointHigherOrderVariable, "call_function", call)
+    wrap(CheckpointHigherOrderVariable, "call_function", call)
 
 
 def _keep_the_encoders_fast_path() -> None:
@@ -283,8 +173,8 @@ def _keep_the_encoders_fast_path() -> None:
 
     @functools.wraps(original)
     def handle(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        if _may_break_graph() and translator.f_code is encoder_code:
-            _break_graph("an encoder's padding mask", "Traced, it takes another branch.")
+        if may_break_graph() and translator.f_code is encoder_code:
+            break_graph("an encoder's padding mask", "Traced, it takes another branch.")
         return original(variable, translator, *args, **kwargs)
 
     handlers[torch.compiler.is_compiling] = handle
@@ -305,7 +195,7 @@ def _tell_the_zeros_apart() -> None:
 
     def equals_match(original: Any, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
         original(builder, guard, *args, **kwargs)
-        if not _is_ours(getattr(builder.check_fn_manager.output_graph, "compiler_fn", None)):
+        if not is_ours(getattr(builder.check_fn_manager.output_graph, "compiler_fn", None)):
             return
         if signs := _signs_of_zeros(builder.get(guard)):
             builder.get_guard_manager(guard).add_lambda_guard(
@@ -314,7 +204,7 @@ def _tell_the_zeros_apart() -> None:
                 guard.user_stack,
             )
 
-    _wrap(GuardBuilder, "EQUALS_MATCH", equals_match)
+    wrap(GuardBuilder, "EQUALS_MATCH", equals_match)
 
 
 def _keep_builtin_min_and_max() -> None:
@@ -327,11 +217,11 @@ def _keep_builtin_min_and_max() -> None:
         return any(isinstance(value, TensorVariable) for value in operands)
 
     def pick(original: Any, builtin: Any, translator: Any, *operands: Any) -> Any:
-        if _may_break_graph() and is_rewritten(operands):
-            _break_graph("min or max", "Traced, it has another type and gradient.")
+        if may_break_graph() and is_rewritten(operands):
+            break_graph("min or max", "Traced, it has another type and gradient.")
         return original(builtin, translator, *operands)
 
-    _wrap(BuiltinVariable, "_call_min_max_binary", pick)
+    wrap(BuiltinVariable, "_call_min_max_binary", pick)
 
 
 def _keep_float_arithmetic() -> None:
@@ -344,7 +234,7 @@ def _keep_float_arithmetic() -> None:
     def insert_asserts(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         hidden: dict[Any, Any] = {}
         floats: set[Any] = set()
-        for node in module.graph.nodes if _our_translator.get() else ():
+        for node in module.graph.nodes if our_translator.get() else ():
             value = node.meta.get("example_value")
             if not isinstance(value, SYMBOLIC):
                 continue
@@ -358,7 +248,7 @@ def _keep_float_arithmetic() -> None:
             for node, value in hidden.items():
                 node.meta["example_value"] = value
 
-    _wrap(output_graph, "insert_deferred_runtime_asserts", insert_asserts)
+    wrap(output_graph, "insert_deferred_runtime_asserts", insert_asserts)
 
 
 def _let_eager_judge_errors() -> None:
@@ -366,7 +256,7 @@ def _let_eager_judge_errors() -> None:
     from torch._dynamo import utils
 
     def run_node(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _may_break_graph():
+        if not may_break_graph():
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
@@ -374,9 +264,9 @@ def _let_eager_judge_errors() -> None:
             cause = error.__cause__ or error
             if type(cause).__module__ != "builtins":  # a signal that Dynamo has a use for
                 raise
-            _break_graph("a call that a fake kernel refuses", str(cause))
+            break_graph("a call that a fake kernel refuses", str(cause))
 
-    _wrap(utils, "run_node", run_node)
+    wrap(utils, "run_node", run_node)
 
 
 def _prefer_cpp_composites() -> None:
@@ -411,8 +301,8 @@ PATCHES = (
     _configure_dynamo,
     _keep_functions_whole,
     _take_views_where_they_are_written,
-    _give_libraries_eagers_branch,
-    _answer_for_absent_accelerators,
+    give_libraries_eagers_branch,
+    answer_for_absent_accelerators,
     _switch_backends_in_order,
     _leave_optimizers_to_eager,
     _leave_reentrant_checkpoints_to_eager,
