@@ -24,6 +24,7 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m tools.benchmark $(ARGS)

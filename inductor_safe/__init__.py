@@ -5,24 +5,31 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from inductor_safe.errors import MismatchError
+from inductor_safe.errors import LimitWarning, MismatchError
 
 if TYPE_CHECKING:
     from inductor_safe import testing
-    from inductor_safe.verification.explain import explain
-    from inductor_safe.verification.verify import verify
+    from inductor_safe.explanation import explain
+    from inductor_safe.verification.per_function import verify
 
-__all__ = ["MismatchError", "explain", "testing", "verify"]
+__all__ = ["LimitWarning", "MismatchError", "explain", "testing", "verify"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "testing":
-        return importlib.import_module(f"{__name__}.testing")
-    if name in ("explain", "verify"):
-        return getattr(importlib.import_module(f"{__name__}.verification.{name}"), name)
+        import inductor_safe.testing
+
+        return inductor_safe.testing
+    if name == "explain":
+        from inductor_safe.explanation import explain
+
+        return explain
+    if name == "verify":
+        from inductor_safe.verification.per_function import verify
+
+        return verify
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

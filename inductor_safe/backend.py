@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
-from inductor_safe import capture, compiler, settings
-from inductor_safe.eager_graph import run_eagerly
-from inductor_safe.verification.graphs import is_forward_of, private_copy
-from inductor_safe.verification.judge import Judge
-from inductor_safe.verification.runtime import CheckedGraph, fall_back_or_raise
+from inductor_safe import compat, settings
+from inductor_safe.common.fallback import Fallback, because
+from inductor_safe.compat.stock import SkipFrame, StockInductor
+from inductor_safe.decisions import Cause
+from inductor_safe.errors import UnsupportedTorchError
+
+missing_hook: str | None = None
+try:
+    from inductor_safe import pipeline
+except UnsupportedTorchError as error:
+    missing_hook = str(error)
 
 
 class Backend:
@@ -21,10 +26,13 @@ class Backend:
 
     __name__ = "inductor_safe"
 
+    def __init__(self) -> None:
+        self._has_compiled = False
+
     @property
     def keeps_eager_bits(self) -> bool:
-        """How `capture` recognises our compilations while Dynamo traces."""
-        return not settings.switched_off()
+        """How our patches recognise our compilations while Dynamo traces."""
+        return not (missing_hook or settings.switched_off())
 
     def __call__(
         self,
@@ -36,38 +44,18 @@ class Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         if settings.switch() is False:
-            stock = torch._TorchCompileInductorWrapper(
-                mode, settings.inductor_options(options), None
-            )
+            stock = StockInductor(mode, settings.inductor_options(options), None)
             return stock(graph, example_inputs)
         chosen = settings.read(mode, options)
-        compile_graph = functools.partial(
-            capture.compile_graph,
-            compile_aten=compiler.compile_aten_graph,
-            inductor_options=chosen.inductor_options,
-            raise_on_failure=chosen.on_mismatch == "raise",
-        )
-
-        def compile_exactly(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            compiled = compile_graph(graph, inputs)
-            return run_eagerly(graph) if is_forward_of(graph, compiled) else compiled
-
-        if chosen.verify == "off":
-            return compile_exactly(graph, example_inputs)
-        reference = private_copy(graph)
-        compiled = compile_graph(graph, example_inputs)
-        if is_forward_of(graph, compiled):
-            return run_eagerly(graph)
-        return CheckedGraph(
-            reference,
-            compiled,
-            Judge(compile_exactly),
-            functools.partial(fall_back_or_raise, chosen.on_mismatch),
-            every_call=chosen.verify == "always",
-            other_orders=chosen.verify == "order",
-            # Each set of incoming gradients costs a compilation, so rehearse the likely one.
-            from_loss=True,
-        ).run
+        is_first, self._has_compiled = not self._has_compiled, True
+        if missing_hook:
+            # Dynamo has traced without our patches, and may have rewritten the program.
+            why = because(Cause.UNSUPPORTED_TORCH, missing_hook)
+            Fallback(graph, chosen.on_fallback, quiet=not is_first).announce(why)
+            raise SkipFrame(str(why.reason))
+        if is_first and (untested := compat.why_untested()):
+            warnings.warn(untested, RuntimeWarning, stacklevel=1)
+        return pipeline.compile_with(chosen, graph, example_inputs)
 
     def __reduce__(self) -> str:
         # Copies of the compile arguments keep this one object, so Dynamo's cache still matches.

@@ -59,7 +59,7 @@ def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
     if json_file and (problem := _why_unwritable(json_file, None if is_module else words[0])):
         parser.error(f"cannot write {arguments.json}: {problem}")
 
-    from inductor_safe.verification.program import check_program
+    from inductor_safe.verification.per_run import check_program
 
     report = check_program(words, is_module=is_module, backend=arguments.backend)
     print(f"\n{report}", flush=True)

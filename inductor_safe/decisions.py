@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import enum
 import logging
+import os
 import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from torch.fx import Node
+import torch
+from torch.fx import Node
+
+from inductor_safe import environment
 
 log = logging.getLogger("inductor_safe")
 
 Role = Literal["inference", "forward", "backward"]
 
-_FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n(?P<text>(?!\s*File ").*)?')
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n((?!\s*File ").*)?')
+_OUR_FOLDER = f"{environment.PACKAGE}{os.sep}"
+_TORCH_FOLDER = f"{os.path.dirname(torch.__file__)}{os.sep}"
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,12 @@ class SourceLine:
 
     @classmethod
     def of(cls, node: Node) -> SourceLine | None:
-        """The innermost line of the program that made `node`."""
-        frames = list(_FRAME.finditer((node.meta.get("stack_trace") or "") + "\n"))
-        if not frames:
-            return None
-        frame = frames[-1]
-        return cls(frame["file"], int(frame["line"]), (frame["text"] or "").strip())
+        """The innermost line that made `node`: outside torch if there is one, and never ours."""
+        frames = _FRAME.findall((node.meta.get("stack_trace") or "") + "\n")
+        lines = [cls(file, int(line), text.strip()) for file, line, text in frames]
+        lines = [line for line in lines if not line.file.startswith(_OUR_FOLDER)]
+        own = [line for line in lines if not line.file.startswith(_TORCH_FOLDER)]
+        return (own or lines)[-1] if lines else None
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.text}"

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from inductor_safe import decisions, selfcheck, settings
-from inductor_safe.codegen import toolchain
+from inductor_safe import compat, decisions, settings
+from inductor_safe.engines.native import SELF_CHECK
+from inductor_safe.engines.native.codegen import toolchain
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.testing import assert_same_bits
-from inductor_safe.verification.observation import describe_error
-from inductor_safe.verification.verify import raise_own_error
+from inductor_safe.verification.per_function import raise_own_error
+from inductor_safe.verification.replay.observation import describe_error
 
 # Each variable, the values at which it is harmless, and what it does otherwise.
 _SWITCHES = {
@@ -40,7 +41,7 @@ _SWITCHES = {
 def examine(*, full: bool) -> int:
     """Print one line for each fact. Returns 0 if the backend works here, and 1 if not."""
     facts: dict[str, Callable[[], Any]] = {
-        "torch": lambda: f"{torch.__version__}, Python {platform.python_version()}",
+        "torch": _torch,
         "compiler": lambda: f"{toolchain.compiler()}, {toolchain.compiler_version()}",
         "instruction set": toolchain.instruction_set,
         "threads": torch.get_num_threads,
@@ -50,7 +51,7 @@ def examine(*, full: bool) -> int:
         "test kernel": _build_one_kernel,
         "flush-to-zero": _flush_to_zero,
         "forms": lambda: _forms(
-            selfcheck.check_every_form() if full else selfcheck.known_verdicts(), full
+            SELF_CHECK.check_every_form() if full else SELF_CHECK.known_verdicts(), full
         ),
     }
     width = max(map(len, facts)) + 2
@@ -67,10 +68,16 @@ def examine(*, full: bool) -> int:
     return 0 if works else 1
 
 
+def _torch() -> str:
+    found = f"{torch.__version__}, Python {platform.python_version()}"
+    return "\n".join(filter(None, [found, compat.why_untested()]))
+
+
 def _settings() -> str:
     chosen = settings.read()
     switch = {None: "unset", True: "on", False: "off"}[settings.switch()]
-    return f"{settings.SWITCH} {switch}, verify={chosen.verify}, on_mismatch={chosen.on_mismatch}"
+    choices = (f"{name}={getattr(chosen, name)}" for name in settings.CHOICES)
+    return ", ".join([f"{settings.SWITCH} {switch}", *choices])
 
 
 def _dangerous_switches() -> str:

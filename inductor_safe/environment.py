@@ -16,6 +16,9 @@ from pathlib import Path
 
 import torch
 
+import inductor_safe
+
+PACKAGE = Path(inductor_safe.__file__).parent
 MKL_THREADS = "MKL_Set_Num_Threads_Local"
 
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part")
@@ -37,9 +40,8 @@ def cache_dir() -> Path:
 
 def templates_dir() -> Path:
     """Inside the installed package, or beside it in a checkout."""
-    package = Path(__file__).parent
-    inside = package / "codegen_templates"
-    return inside if inside.is_dir() else package.parent / "codegen_templates"
+    inside = PACKAGE / "codegen_templates"
+    return inside if inside.is_dir() else PACKAGE.parent / "codegen_templates"
 
 
 @functools.cache
@@ -93,9 +95,9 @@ def _onednn_limits() -> tuple[str | None, ...]:
 
 def compiler_path() -> str | None:
     """The C++ compiler that Inductor would use, if there is one."""
-    from torch._inductor import config
+    from inductor_safe.compat.stock import inductor_config
 
-    named = os.environ.get("CXX") or config.cpp.cxx
+    named = os.environ.get("CXX") or inductor_config.cpp.cxx
     names = [named] if isinstance(named, str) else [name for name in named if name]
     return next(filter(None, map(shutil.which, names)), None)
 
@@ -110,7 +112,7 @@ def file_identity(path: str | Path | None) -> tuple[object, ...]:
 @functools.cache
 def _installation() -> str:
     digest = hashlib.sha256()
-    sources = [*Path(__file__).parent.rglob("*.py"), *templates_dir().iterdir()]
+    sources = [*PACKAGE.rglob("*.py"), *templates_dir().iterdir()]
     for path in sorted(path for path in sources if path.suffix in (".py", ".h", ".in")):
         digest.update(path.read_bytes())
     build = (torch.__version__, torch.version.git_version, file_identity(libtorch()._name))

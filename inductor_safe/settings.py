@@ -24,12 +24,13 @@ _BOOLEANS = {
 CHOICES = {
     "verify": ("first", "order", "always", "off"),
     "on_mismatch": ("fallback", "raise"),
+    "on_fallback": ("allow", "warn", "raise"),
+    "engine": ("native", "inductor"),
 }
 
 # Inductor options that ask for other results than eager's when they are switched on.
 _BREAKS_THE_PROMISE = {
-    "freezing": "it folds weights into each other, which rounds differently",
-    "freezing_discard_parameters": "it is part of freezing, and destroys the parameters",
+    "freezing_discard_parameters": "it destroys the parameters",
     "efficient_conv_bn_eval_fx_passes": "it folds batch norm into convolutions",
     "enable_linear_binary_folding": "it folds arithmetic into weights",
     "cpp_wrapper": "it builds kernels with Inductor's compiler flags",
@@ -63,6 +64,9 @@ _BREAKS_THE_PROMISE = {
 class Settings:
     verify: str
     on_mismatch: str
+    on_fallback: str
+    engine: str
+    freezing: bool
     inductor_options: Mapping[str, Any]
 
 
@@ -88,7 +92,10 @@ def read(mode: str | None = None, options: Mapping[str, Any] | None = None) -> S
     passed_on = inductor_options(options)
     for name, value in passed_on.items():
         _check_inductor_option(name, value)
-    return Settings(_choice("verify", named), _choice("on_mismatch", named), passed_on)
+    # Ours promises that weights stay as they are. Inductor's would fold them into each other.
+    freezing = passed_on.pop("freezing", False)
+    choices = {name: _choice(name, named) for name in CHOICES}
+    return Settings(**choices, freezing=freezing, inductor_options=passed_on)
 
 
 def inductor_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -117,14 +124,14 @@ def _choice(name: str, options: Mapping[str, Any]) -> str:
 def _check_mode(mode: str | None) -> None:
     if mode is None:
         return
-    from torch._inductor import list_mode_options
+    from inductor_safe.compat.stock import list_mode_options
 
     if mode not in (modes := list(list_mode_options())):
         raise SettingError(f"mode={mode!r} is not valid; use one of: {', '.join(modes)}")
 
 
 def _check_inductor_option(name: str, value: Any) -> None:
-    from torch._inductor import config, list_options
+    from inductor_safe.compat.stock import inductor_config, list_options
 
     if name not in (known := list_options()):
         close = difflib.get_close_matches(name, [*CHOICES, *known], n=1)
@@ -138,6 +145,6 @@ def _check_inductor_option(name: str, value: Any) -> None:
             f"the option {name}={value!r} cannot give eager's bits: {_BREAKS_THE_PROMISE[name]}. "
             'Remove it, or use backend="inductor" with INDUCTOR_SAFE unset.'
         )
-    expected = config.get_type(name)  # type: ignore[attr-defined]
+    expected = inductor_config.get_type(name)  # type: ignore[attr-defined]
     if expected in (bool, int, str) and not isinstance(value, expected):
         raise SettingError(f"the option {name}={value!r} must be of type {expected.__name__}")

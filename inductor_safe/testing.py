@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import inductor_safe
-from inductor_safe.verification.difference import compare_leaves
-from inductor_safe.verification.nesting import leaves
+from inductor_safe.verification.values.difference import compare_leaves
+from inductor_safe.verification.values.nesting import leaves
 
 __all__ = ["assert_matches_eager", "assert_same_bits"]
 

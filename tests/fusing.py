@@ -7,11 +7,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from inductor_safe import selfcheck
-from inductor_safe.codegen.program import build_program
+from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
-from inductor_safe.lowering.plan import plan_graph
-from inductor_safe.plain_eager import plain_eager
+from inductor_safe.engines.native import SELF_CHECK
+from inductor_safe.engines.native.codegen.program import build_program
+from inductor_safe.engines.native.lowering.plan import plan_graph
 from inductor_safe.testing import assert_same_bits
 
 
@@ -40,7 +40,7 @@ class Fused:
         self.fn = lambda *args: tree_leaves(fn(*args))
         module = make_fx(self.fn, tracing_mode="symbolic" if dynamic else "fake")(*examples)
         with plain_eager():
-            plan = plan_graph(module.graph, selfcheck.judge, fuse_lone_ops=True)
+            plan = plan_graph(module.graph, SELF_CHECK.variants, fuse_lone_ops=True)
             self.program = build_program(plan, module, "inference")
         decisions = self.program.decisions
         assert short_names(call.op for call in decisions.aten_calls) == list(aten_calls), decisions

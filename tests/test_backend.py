@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from inductor_safe import decisions
 from inductor_safe.backend import inductor_safe
-from inductor_safe.bits import same_bits
+from inductor_safe.common.bits import same_bits
 
 
 def padded_mean(x):
@@ -23,8 +23,8 @@ def test_no_mode_weakens_the_promise(mode):
 
 
 def test_a_bad_option_stops_the_first_compilation():
-    compiled = torch.compile(padded_mean, backend="inductor_safe", options={"freezing": True})
-    with pytest.raises(RuntimeError, match="freezing=True cannot give eager's bits"):
+    compiled = torch.compile(padded_mean, backend="inductor_safe", options={"use_fast_math": True})
+    with pytest.raises(RuntimeError, match="use_fast_math=True cannot give eager's bits"):
         compiled(torch.randn(56, 1))
 
 

@@ -3,6 +3,7 @@ import torch
 
 from inductor_safe import selfcheck
 from inductor_safe.cli import main
+from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.errors import BuildError
 
 
@@ -38,7 +39,7 @@ def test_a_failed_build_exits_1_and_the_rest_is_still_shown(capsys, monkeypatch)
     def fail(*args, **kwargs):
         raise BuildError("no compiler here")
 
-    monkeypatch.setattr("inductor_safe.capture.compile_graph", fail)
+    monkeypatch.setattr("inductor_safe.execution.compile_graph", fail)
     assert main(["doctor"]) == 1
     shown = facts(capsys)
     assert (shown["test kernel"], shown["flush-to-zero"]) == ("FAILED: no compiler here", "off")
@@ -46,6 +47,6 @@ def test_a_failed_build_exits_1_and_the_rest_is_still_shown(capsys, monkeypatch)
 
 def test_full_lists_the_forms_that_are_switched_off(capsys, monkeypatch):
     off = selfcheck.Verdict("aten.lerp", torch.float32, None, "3 of 9 differ")
-    monkeypatch.setattr(selfcheck, "check_every_form", lambda: [off])
+    monkeypatch.setattr(SELF_CHECK, "check_every_form", lambda: [off])
     assert main(["doctor", "--full"]) == 0
     assert "aten.lerp on torch.float32 is left to ATen: 3 of 9 differ" in capsys.readouterr().out

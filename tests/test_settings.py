@@ -8,7 +8,7 @@ from inductor_safe.errors import SettingError
 def test_defaults_and_an_empty_variable(monkeypatch):
     monkeypatch.delenv("INDUCTOR_SAFE_VERIFY")
     monkeypatch.setenv("INDUCTOR_SAFE_ON_MISMATCH", " ")
-    assert settings.read() == settings.Settings("first", "fallback", {})
+    assert settings.read() == settings.Settings("first", "fallback", "allow", "native", False, {})
 
 
 def test_an_option_beats_its_variable_and_case_and_spaces_are_ignored(monkeypatch):
@@ -49,7 +49,7 @@ def test_a_bad_variable_is_named_with_its_valid_values(monkeypatch, variable, va
     [
         ({"verify": True}, "verify=True.*first, order"),
         ({"verfy": "off"}, "unknown option 'verfy'.*did you mean 'verify'"),
-        ({"freezing": True}, "freezing"),
+        ({"use_fast_math": True}, "use_fast_math"),
         ({"cpp-wrapper": True}, "cpp_wrapper"),
         ({"cpp.enable_unsafe_math_opt_flag": True}, "unsafe_math"),
         ({"cpp.enable_floating_point_contract_flag": "fast"}, "contract"),
@@ -64,7 +64,7 @@ def test_a_bad_option_is_named(options, message):
 
 
 def test_harmless_options_pass_through():
-    harmless = {"freezing": False, "trace.enabled": False, "max_autotune": True}
+    harmless = {"use_fast_math": False, "trace.enabled": False, "max_autotune": True}
     assert settings.read(options={**harmless, "verify": "off"}).inductor_options == harmless
 
 

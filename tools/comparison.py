@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 from torch.utils._pytree import tree_leaves
 
-from inductor_safe import capture, decisions
-from inductor_safe.bits import same_bits
+from inductor_safe import decisions, execution, pipeline  # noqa: F401 (installs the patches)
+from inductor_safe.common.bits import same_bits
 from inductor_safe.decisions import CompiledGraph, Decision, EagerGraph, Role
 
 # A function, and the arguments of one call or a list of those of several.
@@ -35,12 +35,18 @@ class OpByOp:
         return interpreter.boxed_run(args)
 
 
+@dataclass(frozen=True)
+class AnyEngine:
+    compile: Callable[[GraphModule, Role], Any]
+    key: None = None
+
+
 def without_kernels(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    return capture.compile_graph(
+    return execution.compile_graph(
         graph,
         example_inputs,
-        compile_aten=OpByOp,
-        inductor_options={"fx_graph_cache": False},
+        engine=AnyEngine(OpByOp),
+        inductor_options={},
         raise_on_failure=True,
     )
 

@@ -16,13 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from inductor_safe import selfcheck
-from inductor_safe.codegen.library import load_kernels
+from inductor_safe.common.plain_eager import plain_eager
+from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME, Access, Form
 from inductor_safe.forms.probes import Sample
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import ALL, short_name
-from inductor_safe.plain_eager import plain_eager
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample
 from inductor_safe.selfcheck.trial import Trial, in_gapped_rows, probe_tensor
 
@@ -70,14 +69,17 @@ def sweep(
     # A form for some calls takes none of the other layouts, and ATen refuses some of them.
     forms = [form for form in forms if not form.when or layout == "large"]
     with plain_eager():
-        variants = selfcheck.judge([(form, dtype) for form in forms if dtype in form.dtypes])
+        variants = SELF_CHECK.variants([(form, dtype) for form in forms if dtype in form.dtypes])
     enabled = [(key[0], found) for key, found in variants.items() if isinstance(found, Variant)]
     batch = 4 if layout == "large" else 64
     for start in range(0, len(enabled), batch):
         with plain_eager():
-            trials = [Trial(form, dtype, found, make) for form, found in enabled[start:][:batch]]
-            load_kernels(kernel for trial in trials for kernel in trial.kernels)
-            results = [(trial.form, trial.difference()) for trial in trials if trial.kernels]
+            trials = [
+                Trial(SELF_CHECK.bench, form, dtype, found, make)
+                for form, found in enabled[start:][:batch]
+            ]
+            SELF_CHECK.bench.build([trial.draft for trial in trials])
+            results = [(t.form, t.difference()) for t in trials if t.draft.kernel_names]
         yield from results
 
 

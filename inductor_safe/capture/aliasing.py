@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from inductor_safe.capture.eager_calls import EagerCall
 from inductor_safe.capture.recorder import written_arguments
+from inductor_safe.compat.core import OpOverload
 
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 

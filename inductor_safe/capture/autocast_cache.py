@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from inductor_safe.compat.core import TorchDispatchMode
 
 
 def is_cached_by_autocast(tensor: Tensor) -> bool:

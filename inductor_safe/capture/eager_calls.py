@@ -13,17 +13,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from inductor_safe.capture import layouts
-from inductor_safe.capture.ambient import Autocast
 from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.common.ambient import Autocast
+from inductor_safe.compat.core import (
+    HigherOrderOperator,
+    enable_python_dispatcher,
+    in_function_transform,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def record_eager_call(
     recorder: Recorder, name: str, function: Any, args: Any, kwargs: Any, *, one_node: bool
 ) -> Any:
     """`one_node` says that eager's autograd gives each operand a single addend."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if in_function_transform():
         raise Untraceable(f"{name} cannot be traced, and is inside a function transform")
     operands: list[Any] = []
     seen: dict[int, _Operand] = {}

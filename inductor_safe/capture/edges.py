@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+from inductor_safe.compat.core import engine_run_backward
 
 Target = tuple[Any, int]  # an autograd node and one of its input slots
 
@@ -69,7 +70,7 @@ class Tape:
         hooks = [node.register_hook(functools.partial(keep, id(node))) for node in consumers]
         if arrived and self.edges:
             # The C++ entry point takes gradients of data-dependent sizes without comparing them.
-            torch.autograd.graph._engine_run_backward(
+            engine_run_backward(
                 tuple(root for root, _ in arrived),
                 tuple(gradient for _, gradient in arrived),
                 True,  # keep the graph

@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from inductor_safe.capture.aliasing import owner_of
 from inductor_safe.capture.eager_calls import record_eager_call
@@ -19,6 +17,11 @@ from inductor_safe.capture.plans import Policy
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Symbols
+from inductor_safe.compat.core import (
+    HigherOrderOperator,
+    are_functorch_transforms_active,
+    tree_leaves,
+)
 
 log = logging.getLogger("inductor_safe")
 aten = torch.ops.aten
@@ -132,6 +135,6 @@ class Interceptor(TorchFunctionMode):
         operands = node.all_input_nodes[-1:] if is_fill else node.all_input_nodes
         # Under `torch.func`, what requires a gradient is a wrapper that the recorder never sees.
         tensors = [self.recorder.tensor_of.get(operand) for operand in operands]
-        return torch._C._are_functorch_transforms_active() or any(
+        return are_functorch_transforms_active() or any(
             tensor is not None and tensor.requires_grad for tensor in tensors
         )

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_leaves
 
 from inductor_safe.capture.aliasing import owner_of, writes
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.common.eager_graph import as_reentrant_operands
+from inductor_safe.compat.core import get_sequence_nr, set_grad_enabled, tree_leaves
 from inductor_safe.decisions import SourceLine
-from inductor_safe.eager_graph import as_reentrant_operands
 
 # Their effects, or their answers, are not ATen calls.
 _UNRECORDABLE = frozenset(
@@ -34,7 +34,7 @@ class Provenance:
         self._stack_traces: list[str | None] = []
 
     def start(self, stack_trace: str | None) -> None:
-        self._first_numbers.append(torch.autograd._get_sequence_nr())
+        self._first_numbers.append(get_sequence_nr())
         self._stack_traces.append(stack_trace)
 
     def stack_trace(self, autograd_node: Any) -> str | None:
@@ -81,7 +81,7 @@ class GraphRunner(Interpreter):
             return self._enter_inference_mode(*args)
         if name == "_exit_inference_mode":
             self.recorder.meta["inference"] = args[0][1]
-            return torch._C._set_grad_enabled(args[0][0])
+            return set_grad_enabled(args[0][0])
         last = self.recorder.last_node()
         result = target(*args, **kwargs)
         if self.recorder.last_node() is last and _is_scalar_code(args, kwargs, result):
@@ -114,7 +114,7 @@ class GraphRunner(Interpreter):
         """Real inference mode would hand the recorder composite ops whole."""
         before = torch.is_grad_enabled(), self.recorder.meta.get("inference", False)
         self.recorder.meta["inference"] = enabled
-        torch._C._set_grad_enabled(not enabled)
+        set_grad_enabled(not enabled)
         return before
 
 

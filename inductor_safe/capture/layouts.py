@@ -10,10 +10,17 @@ from typing import Any
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from inductor_safe.capture.ambient import ProcessState
+from inductor_safe.common.ambient import ProcessState
+from inductor_safe.common.blanks import blank_tensor
+from inductor_safe.compat.core import (
+    DisableTorchFunction,
+    disable_current_modes,
+    set_conj,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 
 log = logging.getLogger("inductor_safe")
 
@@ -68,11 +75,8 @@ class _Described:
         return cls(hints(tensor.shape), hints(tensor.stride()), tensor.dtype, tensor.is_conj())
 
     def stand_in(self, is_divisor: bool) -> Tensor:
-        reach = 1 + sum((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
-        # Zero is a valid index. Divisors, and LAPACK's pivots, which are int32, start at one.
-        fill = 0 if self.dtype == torch.int64 and not is_divisor else 1
-        memory = torch.full((max(reach, 0),), fill, dtype=self.dtype)
-        tensor = memory.as_strided(self.sizes, self.strides)
+        is_index = self.dtype == torch.int64 and not is_divisor
+        tensor = blank_tensor(self.sizes, self.strides, self.dtype, is_index=is_index)
         return tensor.conj() if self.is_conj else tensor
 
 
@@ -117,7 +121,7 @@ def as_the_kernel_gives(
 def _observe(
     name: str, kernel: Callable[..., Any], described: Any, pointwise: bool
 ) -> list[Any] | None:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with disable_current_modes(), DisableTorchFunction():
         try:
             args = map_aggregate(
                 described, lambda v: v.stand_in(pointwise) if isinstance(v, _Described) else v
@@ -145,5 +149,5 @@ def _corrected(fake: Any, real: _Described | type) -> Any:
     else:
         return fake
     corrected = torch.empty_strided(sizes, strides, dtype=real.dtype)
-    torch._C._set_conj(corrected, real.is_conj)
+    set_conj(corrected, real.is_conj)
     return corrected

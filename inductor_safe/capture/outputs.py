@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
@@ -22,6 +21,7 @@ from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.layouts import SYMBOLIC, hints
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.compat.core import CreationMeta, OpOverload, get_creation_meta
 
 aten = torch.ops.aten
 
@@ -82,10 +82,7 @@ class Assembly:
 
 
 def _is_sealed(tensor: Tensor) -> bool:
-    autograd = torch._C._autograd
-    return (
-        tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
-    )
+    return tensor._is_view() and get_creation_meta(tensor) != CreationMeta.DEFAULT
 
 
 class OutputPlan:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inductor_safe.capture.ambient import Ambient, Autocast
 from inductor_safe.capture.layouts import Nesting
 from inductor_safe.capture.outputs import Assembly, Root
 from inductor_safe.capture.signature import Values
+from inductor_safe.common.ambient import Ambient, Autocast
+from inductor_safe.compat.core import set_conj, set_neg
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Incoming:
         layout = self.layout
         strides = layout.strides(root.shape) if isinstance(layout, Nesting) else layout
         gradient = torch.empty_strided(root.shape, strides, dtype=root.dtype)
-        torch._C._set_conj(gradient, self.is_conj)
-        torch._C._set_neg(gradient, self.is_neg)
+        set_conj(gradient, self.is_conj)
+        set_neg(gradient, self.is_neg)
         return gradient
 
 

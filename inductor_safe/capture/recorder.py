@@ -16,18 +16,25 @@ from typing import Any
 import sympy
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_impls import fast_detach
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves
 
 from inductor_safe.capture import layouts
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.compat.core import (
+    DisableFuncTorch,
+    DisableTorchFunction,
+    FakeTensor,
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    fast_detach,
+    get_current_dispatch_mode,
+    tree_leaves,
+)
 
 aten = torch.ops.aten
 
@@ -62,7 +69,7 @@ _INTEGER_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def is_recording() -> bool:
     """Whether this thread's next ATen call will be written down."""
-    mode = _get_current_dispatch_mode()
+    mode = get_current_dispatch_mode()
     return isinstance(mode, Recorder) and not mode.is_paused
 
 
@@ -209,7 +216,7 @@ class Recorder(TorchDispatchMode):
                     self._expressions.setdefault(value.node.expr, node)
 
     def _snapshot(self, tensor: Any) -> Tensor:
-        with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        with DisableFuncTorch(), DisableTorchFunction():
             return fast_detach(self.fake_mode, tensor)
 
     def _is_new_symbol(self, number: Any) -> bool:

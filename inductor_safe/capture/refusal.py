@@ -1,10 +1,9 @@
-"""Leaving a graph to eager, and saying why."""
+"""How a trace says that it cannot be made."""
 
 from __future__ import annotations
 
-import warnings
-
-from inductor_safe.decisions import Cause, EagerGraph, Reason, SourceLine, record
+from inductor_safe.common.fallback import because
+from inductor_safe.decisions import Cause, EagerGraph, SourceLine
 
 
 class Untraceable(Exception):
@@ -12,20 +11,9 @@ class Untraceable(Exception):
 
     source: SourceLine | None = None
 
-    def record(self) -> None:
-        record(EagerGraph(Reason(Cause.UNSAFE_TO_TRACE, str(self)), self.source))
-
-
-def warn_eager(cause: Cause, detail: str) -> None:
-    reason = Reason(cause, detail)
-    record(EagerGraph(reason))
-    warnings.warn(f"inductor_safe runs a graph eagerly: {reason}", RuntimeWarning, stacklevel=1)
-
-
-def report_failure(error: Exception, raise_on_failure: bool) -> None:
-    if raise_on_failure:
-        raise error
-    warn_eager(Cause.COMPILE_FAILED, summary(error))
+    @property
+    def decision(self) -> EagerGraph:
+        return because(Cause.UNSAFE_TO_TRACE, str(self), self.source)
 
 
 def summary(error: BaseException) -> str:

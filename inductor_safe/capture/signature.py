@@ -16,13 +16,11 @@ from typing import Any, Literal
 import sympy
 import torch
 from torch import SymFloat, SymInt, Tensor
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
-from torch.utils._sympy.printers import PythonPrinter
 
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.compat.core import SYMPY_INTERP, DimDynamic, FakeTensor, PythonPrinter, ShapeEnv
+from inductor_safe.compat.dynamo import ConstantSource
 
 Values = tuple[Any, ...]
 

@@ -12,24 +12,29 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 
-from inductor_safe.capture import partition
 from inductor_safe.capture.aliasing import Memory
-from inductor_safe.capture.ambient import Ambient, in_isolation
 from inductor_safe.capture.autocast_cache import cached_casts
-from inductor_safe.capture.dropout import save_dropout_as_masks
 from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.interception import Interceptor
 from inductor_safe.capture.interpreter import GraphRunner, Provenance
 from inductor_safe.capture.layouts import SYMBOLIC, Nesting, hints, is_symbolic
 from inductor_safe.capture.outputs import OutputPlan
+from inductor_safe.capture.passes import partition
+from inductor_safe.capture.passes.dropout import save_dropout_as_masks
 from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Incoming, Policy, Request
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable, summary
 from inductor_safe.capture.signature import Guard, Signature, Symbols, TensorSpec
+from inductor_safe.common.ambient import Ambient, in_isolation
+from inductor_safe.compat.core import (
+    FakeTensorMode,
+    are_functorch_transforms_active,
+    enable_python_dispatcher,
+    set_conj,
+    set_neg,
+)
 
 log = logging.getLogger("inductor_safe")
 
@@ -159,8 +164,8 @@ class _Trace:
         sizes = [size.evaluate(self.symbols.numbers) for size in spec.sizes]
         strides = [stride.evaluate(self.symbols.numbers) for stride in spec.strides]
         tensor = torch.empty_strided(sizes, strides, dtype=spec.dtype)
-        torch._C._set_conj(tensor, spec.is_conj)
-        torch._C._set_neg(tensor, spec.is_neg)
+        set_conj(tensor, spec.is_conj)
+        set_neg(tensor, spec.is_neg)
         if not spec.requires_grad:
             return tensor
         tensor.requires_grad_()
@@ -178,7 +183,7 @@ class _Trace:
         self.grad_enabled_after = torch.is_grad_enabled()
         if Ambient.current() != replace(self.request.ambient, grad_enabled=self.grad_enabled_after):
             raise Untraceable("it leaves a global setting changed")
-        if torch._C._are_functorch_transforms_active():
+        if are_functorch_transforms_active():
             raise Untraceable("it ends inside a function transform")
         if not isinstance(outputs, tuple | list):
             raise Untraceable("it does not return a tuple")

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from inductor_safe.codegen.library import load_kernels
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant, candidates
 from inductor_safe.ir.dtypes import HALF_FLOATS, short_name
-from inductor_safe.lowering.selection import Key
+from inductor_safe.selection.choices import Key
+from inductor_safe.selfcheck.bench import Bench
 from inductor_safe.selfcheck.store import Verdict, Verdicts
 from inductor_safe.selfcheck.trial import Trial
 
@@ -21,7 +21,7 @@ _WORTH_A_LINE = 30
 _BATCH = 48
 
 
-def find_verdicts(keys: Sequence[Key], known: Verdicts) -> list[Verdict]:
+def find_verdicts(bench: Bench, keys: Sequence[Key], known: Verdicts) -> list[Verdict]:
     if len(keys) >= _WORTH_A_LINE:
         print(
             f"inductor_safe: comparing {len(keys)} forms with this machine's ATen (done once)",
@@ -41,27 +41,28 @@ def find_verdicts(keys: Sequence[Key], known: Verdicts) -> list[Verdict]:
     guided = [key for key in waiting if key[1] in HALF_FLOATS and (key[0], torch.float32) in guides]
     for group in ([key for key in waiting if key not in guided], guided):
         for start in range(0, len(group), _BATCH):
-            found |= {(v.form, v.dtype): v for v in _search(group[start : start + _BATCH], found)}
+            batch = group[start : start + _BATCH]
+            found |= {(v.form, v.dtype): v for v in _search(bench, batch, found)}
     return [verdict for name, verdict in found.items() if name not in known]
 
 
-def _distinct_trials(key: Key, variants: Sequence[Variant]) -> Iterator[Trial]:
+def _distinct_trials(bench: Bench, key: Key, variants: Sequence[Variant]) -> Iterator[Trial]:
     """Most forms do not read every field of a variant, and then give the same kernels."""
     seen = set()
     for variant in variants:
-        trial = Trial(*key, variant)
-        names = tuple(kernel.name for kernel in trial.kernels)
+        trial = Trial(bench, *key, variant)
+        names = trial.draft.kernel_names
         if names not in seen:
             seen.add(names)
             yield trial
 
 
-def _search(keys: Sequence[Key], known: Verdicts) -> Iterator[Verdict]:
-    remaining = {key: _distinct_trials(key, _in_likely_order(key, known)) for key in keys}
+def _search(bench: Bench, keys: Sequence[Key], known: Verdicts) -> Iterator[Verdict]:
+    remaining = {key: _distinct_trials(bench, key, _in_likely_order(key, known)) for key in keys}
     first_difference: dict[Key, str] = {}
     while remaining:
         trials = {key: next(others, None) for key, others in remaining.items()}
-        load_kernels(kernel for trial in trials.values() if trial for kernel in trial.kernels)
+        bench.build([trial.draft for trial in trials.values() if trial])
         for key, trial in trials.items():
             difference = trial.difference() if trial else None
             if difference:

@@ -14,6 +14,7 @@ from pathlib import Path
 import filelock
 
 from inductor_safe import environment
+from inductor_safe.common.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant
 
@@ -35,12 +36,12 @@ _in_memory: dict[Path, Verdicts] = {}
 _thread_lock = threading.RLock()
 
 
-def path() -> Path:
-    return environment.cache_dir() / "verdicts" / f"{environment.fingerprint()}.json"
+def path(engine: str) -> Path:
+    return environment.cache_dir() / "verdicts" / f"{engine}_{environment.fingerprint()}"
 
 
-def load(*, again: bool = False) -> Verdicts:
-    file = path()
+def load(engine: str, *, again: bool = False) -> Verdicts:
+    file = path(engine)
     with _thread_lock:
         if again or file not in _in_memory:
             _in_memory[file] = _read(file) | _in_memory.get(file, {})
@@ -48,26 +49,18 @@ def load(*, again: bool = False) -> Verdicts:
 
 
 def _read(file: Path) -> Verdicts:
-    try:
-        verdicts = [
-            Verdict(**{**entry, "variant": entry["variant"] and Variant(**entry["variant"])})
-            for entry in json.loads(file.read_text())
-        ]
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        log.debug("checking forms again, since %s cannot be read: %r", file, error)
-        return {}
+    verdicts = [
+        Verdict(**{**entry, "variant": entry["variant"] and Variant(**entry["variant"])})
+        for entry in json.loads(read_sealed(file) or "[]")
+    ]
     return {(verdict.form, verdict.dtype): verdict for verdict in verdicts}
 
 
-def add(verdicts: Iterable[Verdict]) -> None:
-    file = path()
-    known = _in_memory[file] = load() | {(v.form, v.dtype): v for v in verdicts}
-    staged = file.with_suffix(".new")
+def add(engine: str, verdicts: Iterable[Verdict]) -> None:
+    file = path(engine)
+    known = _in_memory[file] = load(engine) | {(v.form, v.dtype): v for v in verdicts}
     try:
-        staged.write_text(json.dumps([dataclasses.asdict(v) for v in known.values()], indent=1))
-        staged.replace(file)
+        write_sealed(file, json.dumps([dataclasses.asdict(v) for v in known.values()]).encode())
     except OSError as error:
         message = f"inductor_safe cannot keep its self-check in {file.parent}"
         cause = error.strerror or error
@@ -75,12 +68,12 @@ def add(verdicts: Iterable[Verdict]) -> None:
 
 
 @contextlib.contextmanager
-def locked() -> Iterator[None]:
+def locked(engine: str) -> Iterator[None]:
     """The system frees the lock when its holder dies."""
     with _thread_lock, contextlib.ExitStack() as stack:
         try:
-            path().parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path().with_suffix(".lock"), _LOCK_SECONDS))
+            path(engine).parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path(engine).with_suffix(".lock"), _LOCK_SECONDS))
         except (OSError, NotImplementedError) as error:
             log.debug("checking forms without the lock: %r", error)
         yield

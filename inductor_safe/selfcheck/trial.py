@@ -12,21 +12,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from inductor_safe.codegen.kernel import KernelSource
-from inductor_safe.codegen.program import Program
-from inductor_safe.codegen.wrapper import write_wrapper
-from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
+from inductor_safe.common.bits import differing
+from inductor_safe.common.plain_eager import on_one_thread
+from inductor_safe.decisions import KernelDeclined, listening
 from inductor_safe.forms import Access, Form
 from inductor_safe.forms.probes import Probe, Sample, TestedDtype
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import HALF_FLOATS
-from inductor_safe.lowering.plan import plan_graph
-from inductor_safe.lowering.selection import Selection
-from inductor_safe.lowering.tensors import Tensors, tensors_in
-from inductor_safe.plain_eager import on_one_thread
+from inductor_safe.selection.choices import Selection
+from inductor_safe.selection.tensors import Tensors, tensors_in
+from inductor_safe.selfcheck.bench import Bench
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, cancelling, sample, tying
 
 MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
@@ -68,6 +66,7 @@ def probe_tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -
 class Trial:
     def __init__(
         self,
+        bench: Bench,
         form: Form,
         dtype: torch.dtype,
         variant: Variant,
@@ -87,16 +86,10 @@ class Trial:
         for node in [node for node in choices if node not in self._by_value]:
             self._add(self._calls[node], gapped=True)
         self.graph.output([self._unpacked(node) for node in self._calls])
-        plan = plan_graph(self.graph, self._judge, first_guess=variant, fuse_lone_ops=True)
-        self.refusals = [str(reason) for reason in plan.reasons.values()]
-        self.wrapper = write_wrapper(plan, GraphModule({}, Graph()))
+        self.draft = bench.draft(self.graph, variant)
 
     def _judge(self, keys: Any) -> dict[Any, Variant]:
         return dict.fromkeys(keys, self.variant)
-
-    @property
-    def kernels(self) -> list[KernelSource]:
-        return self.wrapper.kernels
 
     def _add(self, probe: Probe, *, gapped: bool) -> Node:
         operands = itertools.count()
@@ -130,8 +123,8 @@ class Trial:
 
     def difference(self) -> str | None:
         """How the kernels depart from ATen, if they do."""
-        if not self.kernels:
-            return f"it covers none of its probes: {self.refusals[0]}"
+        if not self.draft.kernel_names:
+            return f"it covers none of its probes: {self.draft.refusals[0]}"
         found = self._difference_over_draws()
         # A kernel that splits its own work has a second copy of its loops for when it does not,
         # and ATen's compiler may have fused other multiply-adds in that one.
@@ -145,7 +138,7 @@ class Trial:
         return found
 
     def _difference_over_draws(self) -> str | None:
-        program = Program(self.wrapper, CompiledGraph("inference", (), ()))
+        program = self.draft.program()
         inputs = {node: self._make_tensor(*key) for key, node in self._inputs.items()}
         # The scalar loop is reached with other strides, which a form for some calls may not take.
         found = self._difference_on(program, inputs, and_scalar_loop=not self.form.when)
@@ -161,7 +154,11 @@ class Trial:
         return found
 
     def _difference_on(
-        self, program: Program, inputs: dict[Node, torch.Tensor], *, and_scalar_loop: bool
+        self,
+        program: Callable[..., Any],
+        inputs: dict[Node, torch.Tensor],
+        *,
+        and_scalar_loop: bool,
     ) -> str | None:
         own = copy.deepcopy if self.form.access == Access.WRITE else lambda tensor: tensor
         with listening() as heard:
@@ -191,11 +188,7 @@ def _results(value: Any) -> list[torch.Tensor]:
 
 
 def _first_difference(ours: torch.Tensor, theirs: torch.Tensor) -> str | None:
-    if ours.dtype.is_floating_point:
-        as_bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[ours.dtype.itemsize]
-        differs = (ours.view(as_bits) != theirs.view(as_bits)) & ~(ours.isnan() & theirs.isnan())
-    else:
-        differs = ours != theirs
+    differs = differing(ours, theirs)
     if not differs.any():
         return None
     place = int(differs.flatten().nonzero()[0])

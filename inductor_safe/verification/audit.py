@@ -8,24 +8,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch._functorch.config
-from torch._dynamo import lookup_backend
 from torch.fx import GraphModule
 
 from inductor_safe import settings
-from inductor_safe.eager_graph import copy_graph, run_eagerly
+from inductor_safe.common.eager_graph import copy_graph, run_eagerly
+from inductor_safe.compat.dynamo import functorch_config, lookup_backend
+from inductor_safe.compat.stock import StockInductor
 from inductor_safe.errors import SettingError
-from inductor_safe.verification.graphs import (
+from inductor_safe.verification.judge import Judge, log_progress
+from inductor_safe.verification.locate.locator import Progress
+from inductor_safe.verification.per_graph import CheckedGraph
+from inductor_safe.verification.replay.graphs import (
     Compiled,
     Compiler,
     is_forward_of,
     new_caller,
     private_copy,
 )
-from inductor_safe.verification.judge import Judge, log_progress
-from inductor_safe.verification.locator import Progress
-from inductor_safe.verification.report import GraphReport
-from inductor_safe.verification.runtime import CheckedGraph
+from inductor_safe.verification.reports.report import GraphReport
 
 OURS = "inductor_safe"
 
@@ -91,11 +91,11 @@ class Auditor:
             backend = functools.partial(backend, options={**options, "verify": "off"})
         elif self.__name__ == "inductor":
             options = settings.inductor_options(options)
-            backend = torch._TorchCompileInductorWrapper(mode, options, None)
+            backend = StockInductor(mode, options, None)
 
         def compiler(graph: GraphModule, inputs: Sequence[Any]) -> Compiled:
             # A backward that reuses saved memory forbids retain_graph once we have run it.
-            with torch._functorch.config.patch(donated_buffer=False):
+            with functorch_config.patch(donated_buffer=False):
                 compiled = backend(graph, inputs)
             return run_eagerly(graph) if is_forward_of(graph, compiled) else compiled
 

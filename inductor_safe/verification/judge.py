@@ -10,14 +10,15 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from inductor_safe.decisions import log
-from inductor_safe.eager_graph import run_eagerly
-from inductor_safe.verification import graphs
-from inductor_safe.verification.call import Call
-from inductor_safe.verification.effects import all_nodes, is_uninitialised, op_name
-from inductor_safe.verification.graphs import Compiled, Compiler
-from inductor_safe.verification.locator import Departure, Locator, Progress
-from inductor_safe.verification.observation import (
+from inductor_safe.common.eager_graph import run_eagerly
+from inductor_safe.decisions import SourceLine, log
+from inductor_safe.verification.locate.locator import Departure, Locator, Progress
+from inductor_safe.verification.locate.reorderings import reorderings
+from inductor_safe.verification.replay import graphs
+from inductor_safe.verification.replay.effects import all_nodes, is_uninitialised, op_name
+from inductor_safe.verification.replay.graph_call import GraphCall
+from inductor_safe.verification.replay.graphs import Compiled, Compiler
+from inductor_safe.verification.replay.observation import (
     Observation,
     compare,
     compare_forward,
@@ -25,10 +26,9 @@ from inductor_safe.verification.observation import (
     observe,
     output_label,
 )
-from inductor_safe.verification.places import first_source_line, module_path, source_line
-from inductor_safe.verification.report import Culprit, GraphReport
-from inductor_safe.verification.repro import Repro
-from inductor_safe.verification.variants import variants
+from inductor_safe.verification.replay.places import first_source_line, module_path
+from inductor_safe.verification.reports.report import Culprit, GraphReport
+from inductor_safe.verification.reports.repro import Repro
 
 _EAGER_REPEATS = 2
 
@@ -39,7 +39,7 @@ def log_progress(message: str) -> None:
 
 @dataclass(frozen=True)
 class Judge:
-    """`compiler` builds variants and pieces; `compile_arguments` go into repro scripts."""
+    """`compiler` builds reorderings and pieces; `compile_arguments` go into repro scripts."""
 
     compiler: Compiler
     progress: Progress = log_progress
@@ -47,7 +47,7 @@ class Judge:
     compile_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def against_eager(
-        self, graph: GraphModule, compiled: Compiled, call: Call
+        self, graph: GraphModule, compiled: Compiled, call: GraphCall
     ) -> tuple[GraphReport, Observation]:
         """The verdict on one call, and what eager made of it."""
         source = first_source_line(graph)
@@ -74,23 +74,23 @@ class Judge:
         report = GraphReport("differs", source, differences=steady)
         return self._located(report, graph, call), expected
 
-    def in_other_orders(self, graph: GraphModule, call: Call) -> GraphReport:
+    def in_other_orders(self, graph: GraphModule, call: GraphCall) -> GraphReport:
         """Require eager's bits of the graph with its outputs permuted and with more of them."""
         notes: list[str] = []
-        for variant in variants(graph, call):
-            self.progress(f"compiling with {variant.name}")
+        for reordering in reorderings(graph, call):
+            self.progress(f"compiling with {reordering.name}")
             try:
-                compiled = graphs.compile_alone(self.compiler, variant.graph, variant.call)
+                compiled = graphs.compile_alone(self.compiler, reordering.graph, reordering.call)
             except Exception as error:
                 why = describe_error(error)
-                notes.append(f"It could not be compiled with {variant.name}: {why}")
+                notes.append(f"It could not be compiled with {reordering.name}: {why}")
                 continue
-            report, _ = self.against_eager(variant.graph, compiled, variant.call)
+            report, _ = self.against_eager(reordering.graph, compiled, reordering.call)
             if report.status == "differs":
-                return dataclasses.replace(report, variant=variant.name)
+                return dataclasses.replace(report, variant=reordering.name)
         return GraphReport("agrees", first_source_line(graph), notes=tuple(notes))
 
-    def _located(self, report: GraphReport, graph: GraphModule, call: Call) -> GraphReport:
+    def _located(self, report: GraphReport, graph: GraphModule, call: GraphCall) -> GraphReport:
         place = f" at {report.source.file}:{report.source.line}" if report.source else ""
         self.progress(f"the graph{place} differs from eager; looking for the cause")
         locator = Locator(graph, call, self.compiler, self.progress)
@@ -108,7 +108,7 @@ class Judge:
         )
 
 
-def _unsteady_labels(graph: GraphModule, call: Call, expected: Observation) -> set[str]:
+def _unsteady_labels(graph: GraphModule, call: GraphCall, expected: Observation) -> set[str]:
     """What changes from one eager run to the next."""
     repeats = [graph] * _EAGER_REPEATS
     if any(map(is_uninitialised, all_nodes(graph))):
@@ -123,7 +123,7 @@ def _lines_of_outputs(report: GraphReport, graph: GraphModule) -> list[str]:
     return [
         f"{output_label(position)} is made at {line}"
         for position, node in enumerate(graphs.outputs_of(graph))
-        if output_label(position) in differing and (line := source_line(node))
+        if output_label(position) in differing and (line := SourceLine.of(node))
     ][:1]
 
 
@@ -132,7 +132,7 @@ def _culprits(departures: Sequence[Departure]) -> tuple[Culprit, ...]:
     repeats: dict[Any, list[Departure]] = defaultdict(list)
     for departure in departures:
         group = departure.piece.group
-        sources = tuple(dict.fromkeys(filter(None, map(source_line, group))))
+        sources = tuple(dict.fromkeys(filter(None, map(SourceLine.of, group))))
         repeats[tuple(map(op_name, group)), sources, departure.direction].append(departure)
     culprits = []
     for (ops, sources, direction), found in repeats.items():

@@ -2,10 +2,10 @@
 
 import torch
 
-from inductor_safe import capture
+from inductor_safe import execution
 from inductor_safe.decisions import CompiledGraph, listening
 from inductor_safe.testing import assert_same_bits
-from tools.comparison import OpByOp, compare, without_kernels
+from tools.comparison import AnyEngine, OpByOp, compare, without_kernels
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -60,10 +60,10 @@ def aten_graphs(function, *args, **options):
 
 def backend_with(compile_aten, *, raise_on_failure=True):
     def backend(graph, example_inputs):
-        return capture.compile_graph(
+        return execution.compile_graph(
             graph,
             example_inputs,
-            compile_aten=compile_aten,
+            engine=AnyEngine(compile_aten),
             inductor_options={},
             raise_on_failure=raise_on_failure,
         )

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from inductor_safe import selfcheck
+from inductor_safe.common.plain_eager import plain_eager
+from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME
 from inductor_safe.forms.probes import X
 from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import ALL, HALF_FLOATS, short_name
-from inductor_safe.plain_eager import plain_eager
 from inductor_safe.selfcheck.trial import probe_tensor
 from tools.sweep_forms import is_pointwise, sweep
 
@@ -16,7 +16,7 @@ from tools.sweep_forms import is_pointwise, sweep
 @pytest.mark.parametrize("dtype", ALL, ids=short_name)
 def test_every_form_gives_atens_bits_on_its_probes(dtype):
     with plain_eager():
-        verdicts = selfcheck.judge([(f, dtype) for f in BY_NAME.values() if dtype in f.dtypes])
+        verdicts = SELF_CHECK.variants([(f, dtype) for f in BY_NAME.values() if dtype in f.dtypes])
     assert len(verdicts) > 30
     assert {f.name: found for (f, _), found in verdicts.items() if isinstance(found, str)} == {}
 

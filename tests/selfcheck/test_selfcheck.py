@@ -5,6 +5,7 @@ import torch
 
 from inductor_safe import environment, selfcheck
 from inductor_safe.decisions import Cause
+from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME, BY_OP, variants
 from inductor_safe.forms.primitives import where
 from inductor_safe.forms.probes import ordinary, probe
@@ -43,7 +44,7 @@ def test_a_wrong_form_is_switched_off_and_says_so(monkeypatch, arithmetic):
     assert (short_names([call.op]), call.reason.cause) == (["relu"], Cause.SELF_CHECK)
     assert "0.0 for -0.0" in call.reason.detail
     assert len(graph.kernels) == 2
-    assert [v.form for v in selfcheck.known_verdicts() if v.variant is None] == ["relu"]
+    assert [v.form for v in SELF_CHECK.known_verdicts() if v.variant is None] == ["relu"]
 
 
 def test_a_form_that_is_wrong_only_on_one_thread_is_switched_off(monkeypatch):
@@ -58,7 +59,9 @@ def test_a_form_that_is_wrong_only_on_one_thread_is_switched_off(monkeypatch):
     )
     monkeypatch.setitem(BY_OP, scaled, wrong)
     with threads(2):
-        difference = Trial(wrong, torch.float32, variants.candidates()[0]).difference()
+        difference = Trial(
+            SELF_CHECK.bench, wrong, torch.float32, variants.candidates()[0]
+        ).difference()
         assert torch.get_num_threads() == 2
     assert difference.endswith("on one thread")
 
@@ -69,13 +72,13 @@ def test_the_matching_variant_is_found_when_the_likeliest_is_wrong(monkeypatch):
     monkeypatch.setattr(search, "candidates", lambda: [narrow, *usual])
     graph = compiled(lambda x: x.sum(1), torch.randn(9, 999))
     assert len(graph.kernels) == 1
-    (verdict,) = selfcheck.known_verdicts()
+    (verdict,) = SELF_CHECK.known_verdicts()
     assert verdict.variant in usual
 
 
 def test_only_the_graphs_forms_are_checked_and_only_once(monkeypatch):
     compiled(lambda x: x.neg() * 2, torch.randn(9))
-    checked = [(verdict.form, verdict.dtype) for verdict in selfcheck.known_verdicts()]
+    checked = [(verdict.form, verdict.dtype) for verdict in SELF_CHECK.known_verdicts()]
     assert checked == [("mul", "float32"), ("neg", "float32")]
     monkeypatch.setattr(store, "_in_memory", {})  # as in a new process
     monkeypatch.setattr(selfcheck, "find_verdicts", None)
@@ -87,4 +90,4 @@ def test_verdicts_belong_to_one_environment(monkeypatch):
     compiled(lambda x: x.neg(), torch.randn(9))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
     assert environment.fingerprint() != here
-    assert selfcheck.known_verdicts() == []
+    assert SELF_CHECK.known_verdicts() == []

@@ -6,7 +6,7 @@ import inspect
 import torch
 from torch.fx import Interpreter
 
-from inductor_safe.verification.effects import op_name
+from inductor_safe.verification.replay.effects import op_name
 
 
 def next_float(tensor):

@@ -1,0 +1,170 @@
+"""The state outside a graph that decides which ATen calls eager makes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.backends import cuda as attention  # the switches govern the CPU's kernels too
+
+from inductor_safe.compat.core import (
+    dual_level,
+    get_mkldnn_enabled,
+    set_deterministic_algorithms,
+    set_mkldnn_enabled,
+)
+
+T = TypeVar("T")
+
+_one_trace_at_a_time = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Autocast:
+    enabled: bool
+    dtype: torch.dtype
+    caches_weights: bool
+
+    @classmethod
+    def current(cls) -> Autocast:
+        return cls(
+            torch.is_autocast_enabled("cpu"),
+            torch.get_autocast_dtype("cpu"),
+            torch.is_autocast_cache_enabled(),
+        )
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        # Entering a context that is not needed would keep inner ones from clearing the cache.
+        if not self.enabled and self == Autocast.current():
+            yield
+            return
+        with torch.autocast("cpu", self.dtype, self.enabled, self.caches_weights):
+            yield
+
+
+def kernel_switches() -> tuple[bool, bool, bool, bool]:
+    """They choose between ATen's kernels, and Dynamo does not guard on them."""
+    return (
+        attention.flash_sdp_enabled(),
+        attention.math_sdp_enabled(),
+        attention.fp16_bf16_reduction_math_sdp_allowed(),
+        get_mkldnn_enabled(),
+    )
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """Settings that all threads share."""
+
+    default_dtype: torch.dtype
+    switches: tuple[bool, bool, bool, bool]
+    deterministic: bool
+
+    @classmethod
+    def current(cls) -> ProcessState:
+        return cls(
+            torch.get_default_dtype(),
+            kernel_switches(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+    def _set(self) -> None:
+        if self == ProcessState.current():
+            return
+        torch.set_default_dtype(self.default_dtype)
+        attention.enable_flash_sdp(self.switches[0])
+        attention.enable_math_sdp(self.switches[1])
+        attention.allow_fp16_bf16_reduction_math_sdp(self.switches[2])
+        set_mkldnn_enabled(self.switches[3])
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        set_deterministic_algorithms(self.deterministic, warn_only=warn_only)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        before = ProcessState.current()
+        try:
+            self._set()
+            yield
+        finally:
+            before._set()
+
+
+@dataclass(frozen=True)
+class Ambient:
+    grad_enabled: bool
+    inference: bool
+    autocast: Autocast
+    process: ProcessState
+
+    @classmethod
+    def current(cls) -> Ambient:
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(grad, inference, Autocast.current(), ProcessState.current())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        is_in_mode = self.inference == torch.is_inference_mode_enabled()
+        with (
+            self.process.applied(),
+            contextlib.nullcontext() if is_in_mode else torch.inference_mode(self.inference),
+            torch.set_grad_enabled(self.grad_enabled),
+            self.autocast.applied(),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def keeping_the_generator() -> Iterator[None]:
+    state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        set_generator(state)
+
+
+def set_generator(state: Tensor) -> None:
+    if not torch.equal(torch.get_rng_state(), state):
+        torch.set_rng_state(state)
+
+
+def in_isolation(work: Callable[[], T]) -> T:
+    """Run `work` on a thread of its own.
+
+    Modes, saved-tensor hooks and functorch's stack belong to a thread. So the caller's do not
+    reach the trace, and a trace that fails halfway leaves none of its own behind.
+    """
+    outcome: Future[T] = Future()
+    torch.autocast_increment_nesting()
+    in_autocast_region = torch.autocast_decrement_nesting() > 0
+
+    def run() -> None:
+        with _one_trace_at_a_time:
+            outer_level = dual_level()
+            if in_autocast_region:  # All threads share one cache, which must outlive the trace.
+                torch.autocast_increment_nesting()
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            finally:
+                if not in_autocast_region:
+                    torch.clear_autocast_cache()
+                while dual_level() > outer_level:
+                    torch.autograd.forward_ad.exit_dual_level()
+
+    thread = threading.Thread(target=run, name="inductor_safe trace")
+    try:
+        thread.start()
+        wait([outcome])  # An interrupted `join` would take the thread for ended.
+    finally:
+        # After Ctrl-C too: a trace that ran on would later put back process-wide settings.
+        if thread.is_alive():
+            thread.join()
+    return outcome.result()

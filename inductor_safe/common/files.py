@@ -1,0 +1,46 @@
+"""Files that other processes may read at any moment, and that may be damaged later."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from inductor_safe.decisions import log
+
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to make a file under. It takes the place of `path` in one step, if all went well."""
+    staged = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield staged
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def write_sealed(path: Path, content: bytes) -> None:
+    """The checksum goes at the end, where it does not keep a library from loading."""
+    with replacing(path) as staged:
+        staged.write_bytes(content + hashlib.sha256(content).digest())
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """What `write_sealed` wrote, or None if the file is absent, unreadable or damaged."""
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        log.debug("%s cannot be read: %s", path, error)
+        return None
+    content, seal = data[:-_SEAL_BYTES], data[-_SEAL_BYTES:]
+    if hashlib.sha256(content).digest() != seal:
+        log.debug("%s is damaged", path)
+        return None
+    return content

@@ -1,0 +1,1 @@
+"""Keeps Dynamo's picture of the program true."""

@@ -1,0 +1,1 @@
+"""The compilers of recorded graphs. `interface.py` says what one is."""

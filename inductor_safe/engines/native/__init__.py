@@ -1,0 +1,31 @@
+"""The default engine: our own loops, in ATen's order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch.fx import GraphModule
+
+from inductor_safe import selfcheck
+from inductor_safe.common.plain_eager import plain_eager
+from inductor_safe.decisions import Role, log
+from inductor_safe.engines.native.codegen.program import NativeProgram, build_program
+from inductor_safe.engines.native.lowering.plan import plan_graph
+from inductor_safe.engines.native.trials import NativeBench
+
+SELF_CHECK = selfcheck.SelfCheck(NativeBench())
+
+
+@dataclass(frozen=True)
+class NativeEngine:
+    freezing: bool = False
+
+    @property
+    def key(self) -> str:
+        return repr(self)
+
+    def compile(self, graph: GraphModule, role: Role) -> NativeProgram:
+        with plain_eager():
+            program = build_program(plan_graph(graph.graph, SELF_CHECK.variants), graph, role)
+        log.debug("the %s graph's wrapper:\n%s", role, program.wrapper.source)
+        return program

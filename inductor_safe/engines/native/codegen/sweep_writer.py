@@ -1,0 +1,184 @@
+"""Puts a kernel's stages into the template for its kind of sweep."""
+
+from __future__ import annotations
+
+from inductor_safe.engines.native.codegen.addresses import Addresses
+from inductor_safe.engines.native.codegen.blocks import Blocks
+from inductor_safe.engines.native.codegen.frame import Frame
+from inductor_safe.engines.native.codegen.stages import schedule
+from inductor_safe.engines.native.codegen.templates import filled
+from inductor_safe.engines.native.codegen.transposes import Patches
+from inductor_safe.ir.expr import Reduce, cost
+from inductor_safe.ir.nest import Kernel, Level
+
+# Elements per block: enough to repay a tile call, few enough that the scratch stays in L1.
+_BLOCK = 1024
+# A second thread pays from about this many vector instructions' worth of elements.
+_WORK_PER_THREAD = 200_000
+
+
+def sweep_lines(kernel: Kernel, frame: Frame) -> list[str]:
+    return getattr(_Sweeps(kernel, frame), f"_{kernel.domain.sweep.value}")()
+
+
+class _Sweeps:
+    def __init__(self, kernel: Kernel, frame: Frame) -> None:
+        self.kernel, self.domain, self.frame = kernel, kernel.domain, frame
+        self.stages, self.blocks = schedule(kernel), Blocks(frame, kernel.domain)
+
+    @property
+    def _grain(self) -> int:
+        work = cost([store.value for store in self.kernel.stores]) + len(self.kernel.stores)
+        return max(2 * _BLOCK, min(32 * _BLOCK, _WORK_PER_THREAD // max(work, 1)))
+
+    @property
+    def _in_shares(self) -> str:
+        overwrites = any(store.in_place for store in self.kernel.stores)
+        return "in_shares_or_not_at_all" if overwrites else "in_shares"
+
+    def _patches(self, patches: Patches) -> list[str]:
+        frame, length = self.frame, self.frame.size(patches.length)
+        turn = []
+        for load in patches.turned:
+            head: list[str] = [f"int64_t p = (top + row) * {length} + column, run = 1;"]
+            offset = Addresses(frame, head, None).at_start(load.index)
+            start = f"[&](int64_t row) SAFE_LAMBDA {{ {' '.join(head)} return {offset}; }}"
+            tensor = f"{frame.buffers[load.buffer]}, {start}, {frame.size(load.index.step)}"
+            turn.append(f"read_patch({frame.scratch(Level.ELEMENT, load)}, {tensor}, rows, width);")
+        self.blocks.in_scratch[Level.ELEMENT].update(patches.turned)
+        return filled(
+            "patches",
+            rows=frame.size(patches.rows),
+            length=length,
+            grain=str(self._grain),
+            in_shares=self._in_shares,
+            turn=turn,
+            stages=self.blocks.stage_lines(self.stages),
+            setup=self.blocks.setup({Level.ELEMENT: "patch_rows * patch_columns"}),
+        )
+
+    def _flat(self) -> list[str]:
+        if self.frame.patches:
+            return self._patches(self.frame.patches)
+        stages = self.blocks.stage_lines(self.stages)
+        return filled(
+            "flat",
+            elements=self.frame.size(self.domain.elements),
+            grain=str(self._grain),
+            in_shares=self._in_shares,
+            block=str(_BLOCK) if self.frame.slots else "last - first",
+            stages=stages,
+            setup=self.blocks.setup({Level.ELEMENT: _BLOCK}),
+        )
+
+    def _block_of_rows(self) -> tuple[str, dict[Level, int | str]]:
+        """How many rows go into a block, and the room that it needs."""
+        length = self.domain.length
+        calls = [call for stage in self.stages for call in stage.calls]
+        fewest = max((call.abreast for call in calls if isinstance(call, Reduce)), default=1)
+        room: dict[Level, int | str]
+        if isinstance(length, int):
+            rows = max(fewest, 2 * _BLOCK // length)
+            rows -= rows % max(8, fewest) if rows > 8 else 0
+            block_rows, room = str(rows), {Level.ELEMENT: rows * length, Level.RESULT: rows}
+        else:
+            block_rows = f"greater_of<int64_t>({fewest}, {2 * _BLOCK} / length)"
+            room = {Level.ELEMENT: "block_rows * length", Level.RESULT: _BLOCK}
+        return block_rows, room
+
+    def _rows(self) -> list[str]:
+        stages, (block_rows, room) = self.blocks.stage_lines(self.stages), self._block_of_rows()
+        return filled(
+            "rows",
+            rows=self.frame.size(self.domain.outer),
+            length=self.frame.size(self.domain.length),
+            block_rows=block_rows,
+            grain=str(self._grain),
+            in_shares=self._in_shares,
+            stages=stages,
+            setup=self.blocks.setup(room),
+        )
+
+    def _two_levels(self) -> tuple[list[str], list[str], list[tuple[int, Reduce, str, str]]]:
+        """The element stages, the result stages, and each reduction with its input and output."""
+        elements, results = (
+            self.blocks.stage_lines([stage for stage in self.stages if stage.level == level])
+            for level in (Level.ELEMENT, Level.RESULT)
+        )
+        ends = [
+            (k, r, self.blocks.block_of(Level.ELEMENT, r.args[0]), self.blocks.results_of(r))
+            for k, r in enumerate(self.blocks.reductions)
+        ]
+        return elements, results, ends
+
+    def _total(self) -> list[str]:
+        elements, results, ends = self._two_levels()
+        return filled(
+            "total",
+            elements=self.frame.size(self.domain.elements),
+            block=str(_BLOCK),
+            totals=[
+                f"ThreadTotals<{r.reducer}> totals{k}(__builtin_alloca(8 * threads), threads);"
+                for k, r, _, _ in ends
+            ],
+            begin_shares=[f"{r.reducer} reducer{k}(last - first);" for k, r, _, _ in ends],
+            element_stages=elements,
+            add=[f"reducer{k}.add({source}, end - begin);" for k, _, source, _ in ends],
+            end_shares=[
+                f"declined |= !totals{k}.keep(first / share, reducer{k});" for k, *_ in ends
+            ],
+            combine=[
+                f"declined |= !totals{k}.combine({target}, shares);" for k, _, _, target in ends
+            ],
+            result_stages=results,
+            element_setup=self.blocks.setup({Level.ELEMENT: _BLOCK}),
+            result_setup=self.blocks.setup({Level.RESULT: 1}),
+        )
+
+    def _layers(self) -> list[str]:
+        (elements, results, ends), (block_rows, room) = self._two_levels(), self._block_of_rows()
+        block = "last_result - first_result, length, layer"
+        return filled(
+            "layers",
+            layers=self.frame.size(self.domain.layers),
+            rows=self.frame.size(self.domain.outer),
+            length=self.frame.size(self.domain.length),
+            block_rows=block_rows,
+            grain=str(self._grain),
+            element_stages=elements,
+            add=[f"add_layer<{r.reducer}>({to}, {source}, {block});" for _, r, source, to in ends],
+            result_stages=results,
+            setup=self.blocks.setup(room),
+        )
+
+    def _column_fields(self) -> dict[str, str | list[str]]:
+        """What both sweeps over columns need, once the stages are written."""
+        domain = self.domain
+        limits = (f"Column{call.reducer}::limit(shape, column)" for call in self.blocks.reductions)
+        return {
+            "shape": ", ".join(map(self.frame.size, (domain.outer, domain.length, domain.columns))),
+            "grain": str(self._grain),
+            "limits": [f"width = lesser(width, {limit} - column);" for limit in limits],
+        }
+
+    def _strips(self) -> list[str]:
+        stages = self.blocks.stage_lines(self.stages)
+        setup = self.blocks.setup({Level.ELEMENT: "shape.rows * widest", Level.RESULT: _BLOCK})
+        return filled("strips", **self._column_fields(), stages=stages, setup=setup)
+
+    def _columns(self) -> list[str]:
+        if self.frame.in_strips:
+            return self._strips()
+        elements, results, ends = self._two_levels()
+        return filled(
+            "columns",
+            **self._column_fields(),
+            begin_strips=[
+                f"Column{r.reducer} reducer{k}(shape, column, width);" for k, r, _, _ in ends
+            ],
+            element_stages=elements,
+            add=[f"reducer{k}.add({source}, rows);" for k, _, source, _ in ends],
+            finish=[f"declined |= !reducer{k}.finish({target});" for k, _, _, target in ends],
+            result_stages=results,
+            setup=self.blocks.setup(dict.fromkeys(Level, _BLOCK)),
+        )

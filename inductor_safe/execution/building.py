@@ -1,0 +1,122 @@
+"""Gets the programs of one Dynamo graph: from the cache, or by tracing and compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from inductor_safe.capture import tracing
+from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
+from inductor_safe.capture.refusal import Untraceable, summary
+from inductor_safe.capture.signature import Guard, Signature, Values
+from inductor_safe.common.fallback import Fallback, because
+from inductor_safe.compat.core import DisableAutocast
+from inductor_safe.compat.stock import inductor_config
+from inductor_safe.decisions import Cause, EagerGraph, Role, record
+from inductor_safe.engines.interface import Engine, Program
+from inductor_safe.execution import cache
+
+
+class TraceFailed(Exception):
+    """Tracing raised `__cause__`, which may be the program's own error."""
+
+
+@dataclass
+class BuiltForward:
+    guard: Guard
+    plan: ForwardPlan
+    program: Program
+    # Kept, with the values that it was made for, until the first backward pass.
+    trace: tuple[Values, tracing.TracedForward] | None = None
+
+
+@dataclass
+class BuiltBackward:
+    program: Program
+    unread: frozenset[int]  # the operands that only other gradients need
+
+
+class Builder:
+    def __init__(
+        self,
+        graph: GraphModule,
+        signature: Signature,
+        engine: Engine,
+        inductor_options: Mapping[str, Any],
+        raise_on_failure: bool,
+        fallback: Fallback,
+    ) -> None:
+        self.graph, self.signature, self.fallback = graph, signature, fallback
+        self._raise_on_failure = raise_on_failure
+        self._engine, self._options = engine, dict(inductor_options)
+        text = engine.key and cache.graph_key(graph)
+        self._key = text and f"{text} {signature} {engine.key} {sorted(self._options.items())}"
+
+    def why_eager(self, error: BaseException) -> EagerGraph:
+        """The reason to give for `error`, unless the user wants failures raised."""
+        if isinstance(error, Untraceable):
+            return error.decision
+        if self._raise_on_failure:
+            raise error
+        return because(Cause.COMPILE_FAILED, summary(error))
+
+    def _shelf(self, request: Request, *more: Any) -> cache.Shelf:
+        # The thread count chooses a convolution's kernel, and so the strides of its result.
+        state = f"{request.ambient} {request.weights} {torch.get_num_threads()}"
+        return cache.Shelf(self._key and f"{self._key} {state} {more}")
+
+    def _compile(self, graph: GraphModule, role: Role) -> Program:
+        with torch.no_grad(), DisableAutocast():
+            return self._engine.compile(graph, role)
+
+    def forward(self, request: Request) -> BuiltForward:
+        with inductor_config.patch(self._options):
+            shelf = self._shelf(request)
+            if found := shelf.find(request.values):
+                built = BuiltForward(found[0], *found[1])
+            else:
+                try:
+                    traced = tracing.trace_forward(self.graph, self.signature, request)
+                except Untraceable:
+                    raise
+                except Exception as error:
+                    raise TraceFailed from error
+                program = self._compile(
+                    traced.graph, "forward" if traced.plan.roots else "inference"
+                )
+                shelf.store(traced.guard, (traced.plan, program))
+                kept = (request.values, traced) if traced.plan.roots else None
+                built = BuiltForward(traced.guard, traced.plan, program, kept)
+        record(built.program.decisions)
+        return built
+
+    def backward(
+        self, request: Request, forward: BuiltForward, wanted: BackwardRequest
+    ) -> tuple[Guard, BuiltBackward]:
+        with inductor_config.patch(self._options):
+            shelf = self._shelf(request, forward.plan.digest, forward.plan.saved, wanted)
+            found = shelf.find(request.values)
+            if found is None:
+                traced = self._trace_backward(request, forward, wanted)
+                operands = traced.graph.graph.find_nodes(op="placeholder")
+                unread = frozenset(k for k, operand in enumerate(operands) if not operand.users)
+                found = traced.guard, BuiltBackward(self._compile(traced.graph, "backward"), unread)
+                shelf.store(*found)
+        forward.trace = None
+        record(found[1].program.decisions)
+        return found
+
+    def _trace_backward(
+        self, request: Request, forward: BuiltForward, wanted: BackwardRequest
+    ) -> tracing.TracedBackward:
+        if forward.trace is not None:
+            values, traced = forward.trace
+            if traced.usual_backward is not None and traced.usual_backward.request == wanted:
+                return traced.usual_backward
+            if values == request.values:
+                return traced.resume(wanted)
+        return tracing.trace_backward(self.graph, self.signature, request, forward.plan, wanted)

@@ -1,0 +1,80 @@
+"""`inductor_safe.explain`: what the backend fused, what it did not, and why."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inductor_safe import decisions, settings
+from inductor_safe.decisions import CompiledGraph, Decision, Op, SourceLine
+from inductor_safe.errors import SettingError
+from inductor_safe.verification.audit import OURS, find_backend
+from inductor_safe.verification.per_function import raise_own_error
+from inductor_safe.verification.replay.subject import Subject
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    decisions: tuple[Decision, ...]
+
+    def __str__(self) -> str:
+        if not self.decisions:
+            return "No graph was captured, so nothing was compiled."
+        return "\n".join(line for decision in self.decisions for line in _lines(decision))
+
+    __repr__ = __str__
+
+
+def explain(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic: bool | None = None,
+) -> Explanation:
+    """Compile and run `fn(*args, **kwargs)`, its backward too, and return what was decided.
+
+    Like `verify`, it leaves the caller's state as it was.
+    """
+    if settings.switch() is False:
+        raise SettingError(f"there is nothing to explain: {settings.SWITCH} turns the backend off")
+    subject = Subject(fn, args, kwargs)
+    with decisions.listening() as heard:
+        seen = subject.observe_compiled(
+            find_backend(OURS), gradients=True, dynamic=dynamic, options={"verify": "off"}
+        )
+    if seen.error:
+        raise_own_error(seen.error)
+        raise seen.error
+    return Explanation(tuple(heard))
+
+
+def _lines(decision: Decision) -> list[str]:
+    if not isinstance(decision, CompiledGraph):
+        return [str(decision)]
+    kernels, calls = decision.kernels, decision.aten_calls
+    tally = f"{_counted(len(kernels), 'kernel')}, {_counted(len(calls), 'ATen call')}"
+    lines = [f"{decision.role} graph: {tally}"]
+    for kernel in kernels:
+        lines += [f"  {kernel.name} fuses", *_by_line(kernel.ops)]
+    for reason in dict.fromkeys(call.reason for call in calls):
+        lines.append(f"  left to ATen because {reason}")
+        lines += _by_line(call.op for call in calls if call.reason == reason)
+    return lines
+
+
+def _by_line(ops: Iterable[Op]) -> list[str]:
+    names: dict[SourceLine | None, Counter[str]] = defaultdict(Counter)
+    for op in ops:
+        names[op.source][op.name] += 1
+    lines = []
+    for source, counts in names.items():
+        listed = ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts.items())
+        lines.append(f"    {listed}" + (f"  at {source}" if source else ""))
+    return lines
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,56 @@
+"""Puts the parts together for one of Dynamo's graphs. Importing it installs our patches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from inductor_safe import execution
+from inductor_safe.capture import composites
+from inductor_safe.common.fallback import Fallback, LeftToEager
+from inductor_safe.dynamo import faults
+from inductor_safe.engines.interface import Engine
+from inductor_safe.engines.native import NativeEngine
+from inductor_safe.errors import SettingError
+from inductor_safe.settings import Settings
+from inductor_safe.verification.judge import Judge
+from inductor_safe.verification.per_graph import CheckedGraph, fall_back_or_raise
+from inductor_safe.verification.replay.graphs import private_copy
+
+faults.install()
+composites.install()
+
+
+def engine_for(chosen: Settings) -> Engine:
+    if chosen.engine != "native":
+        raise SettingError(f"the engine {chosen.engine!r} is not available")
+    return NativeEngine(freezing=chosen.freezing)
+
+
+def compile_with(
+    chosen: Settings, graph: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    compile_graph = functools.partial(
+        execution.compile_graph,
+        engine=engine_for(chosen),
+        inductor_options=chosen.inductor_options,
+        raise_on_failure=chosen.on_mismatch == "raise",
+    )
+    reference = None if chosen.verify == "off" else private_copy(graph)
+    compiled = compile_graph(graph, example_inputs, on_fallback=chosen.on_fallback)
+    if reference is None or isinstance(compiled, LeftToEager):
+        return compiled
+    fallback = Fallback(reference, chosen.on_fallback)
+    return CheckedGraph(
+        reference,
+        compiled,
+        Judge(compile_graph),
+        functools.partial(fall_back_or_raise, chosen.on_mismatch, fallback),
+        every_call=chosen.verify == "always",
+        other_orders=chosen.verify == "order",
+        # Each set of incoming gradients costs a compilation, so rehearse the likely one.
+        from_loss=True,
+    ).run

@@ -1,0 +1,1 @@
+"""Runs a graph or a function again without leaving a trace."""

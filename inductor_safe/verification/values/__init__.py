@@ -1,0 +1,1 @@
+"""Compares values, and says how two differ."""

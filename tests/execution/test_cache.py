@@ -1,0 +1,108 @@
+"""Warm starts."""
+
+import functools
+
+import pytest
+import torch
+
+from inductor_safe import environment
+from inductor_safe.capture import tracing
+from inductor_safe.execution import cache
+from tests.capture.checks import leaf
+from tools.comparison import compare
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """A place for graphs alone. Kernels stay where they are, and need not be built again."""
+    monkeypatch.setattr(cache, "_root", lambda: tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """One entry for each trace that is made."""
+    made, run = [], tracing._Trace.run
+    monkeypatch.setattr(tracing._Trace, "run", lambda *args: made.append(1) or run(*args))
+    return made
+
+
+def start(program, *shapes, **options):
+    outcome = compare(lambda: (program, [(leaf(*shape),) for shape in shapes]), **options)
+    assert outcome.difference is None
+    return outcome.compiled_graphs
+
+
+def program(x):
+    return (x * 2 + 1).prod(0).sin(), x.T
+
+
+def test_a_warm_start_traces_nothing_and_records_the_same_decisions(traces):
+    cold = start(program, (3, 9), dynamic=True)
+    traces.clear()
+    assert start(program, (5, 7), dynamic=True) == cold
+    assert not traces
+
+
+def test_a_cached_forward_gets_a_backward_for_new_gradients(traces):
+    start(program, (3, 9))
+    traces.clear()
+    start(program, (3, 9), seed=lambda _, output: torch.ones(()).expand(output.shape))
+    assert len(traces) == 1
+
+
+def test_the_two_zeros_are_different_programs():
+    for zero in (0.0, -0.0):
+        start(lambda x, zero=zero: x.detach() * zero, (9,))
+
+
+def test_autocast_is_part_of_the_key():
+    def product(x):
+        return (x @ x.T).detach()
+
+    start(product, (3, 9))
+    with torch.autocast("cpu"):
+        start(product, (3, 9))
+
+
+def test_another_environment_misses(traces, monkeypatch):
+    start(program, (3, 9))
+    traces.clear()
+    monkeypatch.setattr(environment, "fingerprint", lambda: "another machine")
+    start(program, (3, 9))
+    assert traces
+
+
+def test_a_truncated_entry_is_replaced(folder, traces):
+    start(program, (3, 9))
+    for path in folder.rglob("*.pickle"):
+        path.write_bytes(path.read_bytes()[:-9])
+    for traced_again in (True, False):
+        traces.clear()
+        start(program, (3, 9))
+        assert bool(traces) == traced_again
+
+
+def test_a_folder_that_cannot_be_written(folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setattr(cache, "_root", lambda: folder / "file")
+    assert start(program, (3, 9))
+
+
+def test_a_graph_that_calls_user_code_is_not_kept(folder):
+    @torch.compiler.allow_in_graph
+    def users(x):
+        return x.detach().sin()
+
+    start(lambda x: users(x), (9,))
+    assert not list(folder.rglob("*.pickle"))
+
+
+def test_user_code_under_the_name_of_a_torch_function_is_not_kept(folder):
+    @torch.compiler.allow_in_graph
+    @functools.wraps(torch.nn.functional.relu)
+    def users(x):
+        return x.detach().sin()
+
+    start(lambda x: users(x), (9,))
+    assert not list(folder.rglob("*.pickle"))
