@@ -15,11 +15,11 @@ from torch.fx.node import map_aggregate
 from inductor_safe.decisions import Cause, Reason
 from inductor_safe.forms import BY_NAME, BY_OP, Access, Form
 from inductor_safe.forms.call import Operand, Refusal, require
+from inductor_safe.forms.needs import EVERY_NEED, Need, needs_of
 from inductor_safe.forms.table import aten, form_for
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import short_name
-from inductor_safe.ir.expr import Choose, Load, Tile, cost, may_decline, walk
-from inductor_safe.ir.index import InTail
+from inductor_safe.ir.expr import Load, cost, may_decline, walk
 from inductor_safe.ir.layout import Layout
 from inductor_safe.selection import calls
 from inductor_safe.selection.dry_run import dry_run
@@ -58,9 +58,14 @@ class Selection:
     """After this, every node is a form, a view, a number, or an ATen call with a reason."""
 
     def __init__(
-        self, graph: Graph, tensors: Tensors, find_variants: VariantFinder, first_guess: Variant
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        find_variants: VariantFinder,
+        first_guess: Variant,
+        offers: frozenset[Need] = EVERY_NEED,
     ) -> None:
-        self.tensors = tensors
+        self.tensors, self._offers = tensors, offers
         self.choices: dict[Node, Choice] = {}
         self.reasons: dict[Node, Reason] = {}
         self._tried: dict[Any, Choice | Reason] = {}
@@ -162,6 +167,9 @@ class Selection:
             is_told = all(out.numel in (domain.elements, domain.results) for out in outputs)
             require(is_told, "the trace gives the result another size than the operand")
         parts = list(walk(lowered.values))
+        needs = needs_of(parts, lowered.domain)
+        lacking = sorted(need.value for need in needs - self._offers)
+        require(not lacking, f"this engine has no {' and no '.join(lacking)}")
         shuffled = {p.buffer for p in parts if isinstance(p, Load) and p.index.has_quotient}
         is_cast = lambda x: x.dtype not in (dtype, torch.bool) and form.access != Access.GATHER  # noqa: E731
         return Choice(
@@ -173,8 +181,8 @@ class Selection:
             assumptions=lowered.assumptions,
             cost=cost(lowered.values),
             shuffles=tuple(operand.buffer in shuffled for operand in operands),
-            has_tiles=any(isinstance(part, Tile) for part in parts),
-            has_tails=any(isinstance(p, Choose) and isinstance(p.condition, InTail) for p in parts),
+            has_tiles=Need.TILES in needs,
+            has_tails=Need.POSITION in needs,
             may_decline=any(map(may_decline, parts)),
         )
 

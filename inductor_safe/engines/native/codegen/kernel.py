@@ -11,7 +11,7 @@ import sympy
 from inductor_safe import environment
 from inductor_safe.engines.native.codegen.frame import Frame
 from inductor_safe.engines.native.codegen.sweep_writer import sweep_lines
-from inductor_safe.engines.native.codegen.templates import filled
+from inductor_safe.engines.templates import filled
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Kernel

@@ -22,7 +22,7 @@ from inductor_safe.common.plain_eager import flushes_denormals
 from inductor_safe.decisions import log
 from inductor_safe.engines.native.codegen import toolchain
 from inductor_safe.engines.native.codegen.kernel import KernelSource
-from inductor_safe.engines.native.codegen.templates import filled
+from inductor_safe.engines.templates import filled
 from inductor_safe.errors import BuildError
 
 Function = Callable[..., bool]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ import torch
 from inductor_safe.engines.native.codegen.addresses import SHORTEST_RUN, Addresses
 from inductor_safe.engines.native.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.engines.native.codegen.stages import Stage
-from inductor_safe.ir.dtypes import CPP_TYPES, held
+from inductor_safe.engines.spelling import cast, literal
 from inductor_safe.ir.expr import (
     Apply,
     Cast,
@@ -30,8 +29,6 @@ from inductor_safe.ir.index import Index, InTail
 from inductor_safe.ir.nest import Level, Store, Sweep
 from inductor_safe.ir.sizes import hint
 
-# These make a NaN only from a NaN operand or as the default NaN.
-_PLAIN_ARITHMETIC = {"{} + {}", "{} - {}", "{} * {}", "{} / {}", "-{}", "fma({}, {}, {})"}
 _LOGIC = {"{} & {}", "{} | {}", "{} ^ {}", "~{}"}
 
 
@@ -197,7 +194,7 @@ class Loop:
             return self._load(per_row, self._row(), [], ())
         args = [scope.values[arg] for arg in expr.args]
         if isinstance(expr, Constant):
-            return f"splat<L>({_literal(expr)})"
+            return f"splat<L>({literal(expr)})"
         if isinstance(expr, Parameter):
             return f"splat<L>({lane}({self.frame.size(expr.value)}))"
         if isinstance(expr, IndexValue):
@@ -210,7 +207,7 @@ class Loop:
             buffer = self.frame.buffers[expr.buffer]
             return self._load(buffer, expr.index, lookups, scope.lane_guards)
         if isinstance(expr, Cast):
-            return _cast(expr, args[0])
+            return cast(expr, args[0])
         if isinstance(expr, Checked):
             scope.lines.append(f"declined |= any_lane(~{args[0]}{'' if hoisted else ', count'});")
             return args[0]
@@ -276,37 +273,3 @@ class Loop:
 
 def _per_lane(text: str) -> str:
     return f"[&](int lane) SAFE_LAMBDA {{ return {text}; }}"
-
-
-def _literal(number: Constant) -> str:
-    value, lane = number.value, lane_type(number)
-    if number.dtype == torch.bool:
-        return "-1" if value else "0"
-    if isinstance(value, int):
-        return "int64_t{INT64_MIN}" if value == -(2**63) else f"{lane}{{{value}}}"
-    if math.isfinite(value):
-        return repr(value) + ("f" if lane == "float" else "")
-    special = '__builtin_nan("")' if math.isnan(value) else "__builtin_inf()"
-    return f"{lane}({'-' if value < 0 else ''}{special})"
-
-
-def _cast(expr: Cast, operand: str) -> str:
-    source = expr.args[0]
-    if source.dtype != torch.bool and expr.dtype == held(source.dtype):
-        return operand
-    if expr.dtype == torch.bfloat16 and _has_clean_nans(source):
-        return f"round_clean_to_bfloat16({operand})"
-    return f"cast<{CPP_TYPES[expr.dtype]}, {CPP_TYPES[source.dtype]}>({operand})"
-
-
-def _has_clean_nans(expr: Expr) -> bool:
-    """Whether any NaN in the float32 `expr` has its low 16 bits clear."""
-
-    def operands(part: Expr) -> Sequence[Expr]:
-        return part.args if isinstance(part, Apply) and part.template in _PLAIN_ARITHMETIC else ()
-
-    def is_clean(part: Expr) -> bool:
-        is_widened = isinstance(part, Cast) and part.args[0].dtype == torch.bfloat16
-        return is_widened or isinstance(part, Constant) or bool(operands(part))
-
-    return expr.dtype == torch.float32 and all(map(is_clean, walk([expr], operands)))

@@ -6,8 +6,8 @@ from inductor_safe.engines.native.codegen.addresses import Addresses
 from inductor_safe.engines.native.codegen.blocks import Blocks
 from inductor_safe.engines.native.codegen.frame import Frame
 from inductor_safe.engines.native.codegen.stages import schedule
-from inductor_safe.engines.native.codegen.templates import filled
 from inductor_safe.engines.native.codegen.transposes import Patches
+from inductor_safe.engines.templates import filled
 from inductor_safe.ir.expr import Reduce, cost
 from inductor_safe.ir.nest import Kernel, Level
 

@@ -10,13 +10,13 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_safe.engines.native.lowering.inlining import Inlining
-from inductor_safe.engines.native.lowering.writes import target_of
 from inductor_safe.forms import Access
 from inductor_safe.ir.expr import Expr, Load, cost, may_decline, walk
 from inductor_safe.ir.index import Index
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Domain, Level, Sweep, walk_levels
 from inductor_safe.selection import calls
+from inductor_safe.selection.writes import target_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node, map_arg
 
-from inductor_safe.engines.native.lowering.writes import target_of
 from inductor_safe.forms import Access
 from inductor_safe.ir.sizes import hint
 from inductor_safe.selection.choices import Choice, Selection
 from inductor_safe.selection.tensors import is_aten, schema_of
+from inductor_safe.selection.writes import target_of
 
 # A value this cheap is computed again rather than kept: a fill, or a load and one op.
 _FREE_COST = 2

@@ -10,7 +10,6 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from inductor_safe.decisions import Cause, Reason
-from inductor_safe.engines.native.lowering import foreach, writes
 from inductor_safe.engines.native.lowering.anchors import Anchor, anchor_at
 from inductor_safe.engines.native.lowering.concatenation import write_pieces_in_place
 from inductor_safe.engines.native.lowering.grouping import Group, Segment
@@ -20,6 +19,7 @@ from inductor_safe.engines.native.lowering.short_axis import written_out
 from inductor_safe.forms.variants import Variant, candidates
 from inductor_safe.ir.expr import Expr, Load, Spread
 from inductor_safe.ir.nest import Kernel, Level, Store, level_below, walk_levels
+from inductor_safe.selection import foreach, writes
 from inductor_safe.selection.choices import Selection, VariantFinder
 from inductor_safe.selection.tensors import Tensors
 
