@@ -91,6 +91,11 @@ inline bool numbers_fit() {
   return false;
 }
 
+// Arithmetic on a larger number than this could overflow an address.
+SAFE_INLINE bool is_addressable(int64_t number) {
+  return -(int64_t{1} << 40) < number && number < int64_t{1} << 40;
+}
+
 // Lets other Python threads run during a kernel that is long enough to repay the hand-over.
 class WithoutGil {
  public:

@@ -1,6 +1,8 @@
 // Reductions over an outer dimension: a strip of columns takes its rows one after another.
 #pragma once
 
+#include <new>
+
 #include "extremes.h"
 #include "sums.h"
 #include "threads.h"
@@ -11,7 +13,7 @@ constexpr int64_t strip_columns = 1024;
 
 // A tensor of outer x rows x columns, reduced over its rows.
 struct ColumnShape {
-  int64_t outer, rows, columns, threads;
+  int64_t outer, rows, columns, team;
 };
 
 // How many whole columns to take at once, so that a few values for each element stay in cache.
@@ -87,12 +89,13 @@ class ColumnCascadeSum {
   };
 
   static Part part_at(const ColumnShape& shape, int64_t column) {
-    const auto [outer, rows, columns, threads] = shape;
+    const auto [outer, rows, columns, team] = shape;
+    const int64_t threads = thread_count();  // the dimension is chosen before a team is granted
     int64_t begin = 0, end = columns;
     const bool splits_columns = outer < threads && (outer == 1 || columns >= threads || columns > outer);
     if (outer * rows * columns >= aten_grain && splits_columns) {
       constexpr int64_t line = 128 / sizeof(Stored);  // parts begin on a multiple of 128 bytes
-      const int64_t share = aten_share(columns, threads, 1);
+      const int64_t share = aten_share(columns, team, 1);
       for (int64_t edge = share; edge < columns; edge += share) {
         const int64_t rounded = edge - edge % line;
         if (rounded <= column) begin = rounded;

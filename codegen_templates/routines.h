@@ -16,9 +16,13 @@ namespace safe {
 
 inline const char* missing_routine = nullptr;
 
-inline void* borrow(const char* name) {
+inline void* borrow_if_there(const char* name) {
   static void* const libtorch = dlopen(SAFE_LIBTORCH, RTLD_LAZY | RTLD_NOLOAD);
-  void* const found = libtorch ? dlsym(libtorch, name) : nullptr;
+  return libtorch ? dlsym(libtorch, name) : nullptr;
+}
+
+inline void* borrow(const char* name) {
+  void* const found = borrow_if_there(name);
   if (!found) missing_routine = name;
   return found;
 }

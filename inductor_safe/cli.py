@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from inductor_safe import cache_folder, settings
 from inductor_safe.errors import InductorSafeError
 
 AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2
@@ -32,8 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     doctor = commands.add_parser("doctor", help="show whether the backend works on this machine")
     doctor.add_argument("--full", action="store_true", help="also check every form against ATen")
+    cache = commands.add_parser("cache", help="show the cache's place and size, or clear it")
+    cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    cache.add_argument("--clear", action="store_true", help="the same as `cache clear`")
     arguments = parser.parse_args(argv)
     try:
+        if arguments.command == "cache":
+            return _cache(clear=arguments.clear or arguments.action == "clear")
         if arguments.command == "doctor":
             from inductor_safe.doctor import examine
 
@@ -42,6 +48,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InductorSafeError as error:
         print(f"inductor-safe: {error}", file=sys.stderr)
         return CANNOT_TELL
+
+
+def _cache(*, clear: bool) -> int:
+    folder, limit = cache_folder.chosen(), settings.cache_limit()
+    if clear:
+        try:
+            cache_folder.clear(folder)
+        except OSError as error:
+            raise InductorSafeError(f"cannot clear {folder}: {error}") from error
+    print(f"{folder}\n{cache_folder.size(folder) / 2**20:.1f} MiB of at most {limit >> 20} MiB")
+    if why := cache_folder.why_untrusted(folder):
+        print(f"It is not used, since {why}.")
+    return 0
 
 
 def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:

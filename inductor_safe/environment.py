@@ -4,38 +4,31 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import getpass
 import hashlib
 import os
 import platform
-import re
 import shutil
 import sys
-import tempfile
+import uuid
 from pathlib import Path
 
 import torch
 
 import inductor_safe
+from inductor_safe import cache_folder, overrides
 
 PACKAGE = Path(inductor_safe.__file__).parent
 MKL_THREADS = "MKL_Set_Num_Threads_Local"
 
+_THIS_PROCESS = uuid.uuid4().hex
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part")
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
 
 
 def cache_dir() -> Path:
-    """Our own folder inside Inductor's cache. It may not exist yet, or be writable."""
-    inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if not inductor:
-        try:
-            user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
-        except (KeyError, OSError):  # a container's user may have no name
-            user = f"uid_{os.getuid()}"
-        inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
-    return Path(inductor).absolute() / "inductor_safe"
+    """It may not exist yet, or be writable."""
+    return cache_folder.in_use()
 
 
 def templates_dir() -> Path:
@@ -125,6 +118,10 @@ def fingerprint() -> str:
     facts = (
         _installation(),
         torch.backends.cpu.get_cpu_capability(),
+        overrides.variables(),
+        overrides.aliases(),
+        # What cannot be told from its name holds for this process alone.
+        (unknown := overrides.unknowable()) and (unknown, _THIS_PROCESS, os.getpid()),
         _onednn_limits(),
         file_identity(compiler_path()),
         torch.get_num_threads() > 1,  # on one thread the self-check sees no thread splits

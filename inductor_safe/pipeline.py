@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from inductor_safe import execution
 from inductor_safe.capture import composites
 from inductor_safe.common.fallback import Fallback, LeftToEager
+from inductor_safe.common.forking import release_threads_before_forks
 from inductor_safe.dynamo import faults
 from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
@@ -22,6 +23,7 @@ from inductor_safe.verification.replay.graphs import private_copy
 
 faults.install()
 composites.install()
+release_threads_before_forks()
 
 
 def engine_for(chosen: Settings) -> Engine:

@@ -14,6 +14,8 @@ from typing import Any
 from inductor_safe.errors import SettingError
 
 SWITCH = "INDUCTOR_SAFE"
+CACHE_LIMIT = "INDUCTOR_SAFE_CACHE_MIB"
+_DEFAULT_CACHE_MIB = 2048
 
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
@@ -85,9 +87,18 @@ def switched_off() -> bool:
     return _BOOLEANS.get(os.environ.get(SWITCH, "").strip().lower()) is False
 
 
+def cache_limit() -> int:
+    """In bytes."""
+    text = os.environ.get(CACHE_LIMIT, "").strip() or str(_DEFAULT_CACHE_MIB)
+    if not (text.isdecimal() and int(text) > 0):
+        raise SettingError(f"{CACHE_LIMIT}={text!r} is not valid; use a whole number above 0")
+    return int(text) << 20
+
+
 def read(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Settings:
     """The settings of one compilation. A mode is checked and then has no effect."""
     _check_mode(mode)
+    cache_limit()
     named = _with_underscores(options)
     passed_on = inductor_options(options)
     for name, value in passed_on.items():

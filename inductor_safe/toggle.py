@@ -7,6 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+# ATen has read few of its variables by the end of `import torch`.
+ENVIRONMENT_AT_IMPORT = dict(os.environ)
+
 
 def autoload() -> None:
     """Called by torch at the end of `import torch`."""

@@ -13,6 +13,7 @@ from inductor_safe.capture.aliasing import owner_of, writes
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.common.ambient import ProcessState
 from inductor_safe.common.eager_graph import as_reentrant_operands
 from inductor_safe.compat.core import get_sequence_nr, set_grad_enabled, tree_leaves
 from inductor_safe.decisions import SourceLine
@@ -83,7 +84,11 @@ class GraphRunner(Interpreter):
             self.recorder.meta["inference"] = args[0][1]
             return set_grad_enabled(args[0][0])
         last = self.recorder.last_node()
+        # Only a call that takes no tensor can be one that changes a setting.
+        settings = None if any(isinstance(a, Tensor) for a in args) else ProcessState.current()
         result = target(*args, **kwargs)
+        if settings and settings != ProcessState.current():
+            self.recorder.settings_before = self.recorder.settings_before or settings
         if self.recorder.last_node() is last and _is_scalar_code(args, kwargs, result):
             # Copied as written, since sympy would rearrange float arithmetic.
             plain_args = [arg for arg in args if not callable(arg)]  # a check's lazy message

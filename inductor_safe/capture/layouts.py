@@ -75,8 +75,7 @@ class _Described:
         return cls(hints(tensor.shape), hints(tensor.stride()), tensor.dtype, tensor.is_conj())
 
     def stand_in(self, is_divisor: bool) -> Tensor:
-        is_index = self.dtype == torch.int64 and not is_divisor
-        tensor = blank_tensor(self.sizes, self.strides, self.dtype, is_index=is_index)
+        tensor = blank_tensor(self.sizes, self.strides, self.dtype, is_divisor=is_divisor)
         return tensor.conj() if self.is_conj else tensor
 
 

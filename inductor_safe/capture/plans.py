@@ -11,7 +11,7 @@ from torch import Tensor
 from inductor_safe.capture.layouts import Nesting
 from inductor_safe.capture.outputs import Assembly, Root
 from inductor_safe.capture.signature import Values
-from inductor_safe.common.ambient import Ambient, Autocast
+from inductor_safe.common.ambient import AUTOCAST_OFF, Ambient, Autocast
 from inductor_safe.compat.core import set_conj, set_neg
 
 
@@ -61,8 +61,7 @@ class BackwardRequest:
 
     @classmethod
     def of(cls, incoming: Iterable[Incoming | None], autocast: Autocast) -> BackwardRequest:
-        off = Autocast(False, torch.bfloat16, True)
-        return cls(tuple(incoming), autocast if autocast.enabled else off)
+        return cls(tuple(incoming), autocast if autocast.enabled else AUTOCAST_OFF)
 
 
 @dataclass(frozen=True)

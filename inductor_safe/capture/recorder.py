@@ -19,9 +19,11 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from inductor_safe import overrides
 from inductor_safe.capture import layouts
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.common.ambient import ProcessState
 from inductor_safe.compat.core import (
     DisableFuncTorch,
     DisableTorchFunction,
@@ -90,6 +92,9 @@ class Recorder(TorchDispatchMode):
         self.meta: dict[str, Any] = {}  # given to each new node
         self.is_paused = False
         self.random_calls = 0
+        self.settings_before: ProcessState | None = None  # if the graph has changed any
+        # No form, and no pass over the graph, knows what such an op does.
+        self._overridden = {name.rstrip("_") for name in overrides.kernels()}
         self._known: dict[int, tuple[Any, Node]] = {}  # the value is held so its id stays its own
         self._expressions: dict[sympy.Expr, Any] = {}
 
@@ -114,6 +119,8 @@ class Recorder(TorchDispatchMode):
         if self.is_paused or func.namespace == "prim":
             return func(*args, **kwargs)
         name = func._opname if func.namespace == "aten" else ""
+        if name.rstrip("_") in self._overridden:
+            raise Untraceable(f"{func} has a kernel that is not ATen's own")
         if name in _QUERIES:
             return func(*args, **kwargs)
         if name in ("detach", "detach_"):

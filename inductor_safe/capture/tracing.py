@@ -113,7 +113,11 @@ class _Trace:
         def work() -> T:
             with self.request.ambient.applied():
                 self._make_inputs()
-                self._record_forward()
+                try:
+                    self._record_forward()
+                finally:
+                    if self.recorder.settings_before:
+                        self.recorder.settings_before.set()
             return then()
 
         return self._on_fakes(work)

@@ -39,14 +39,27 @@ class Autocast:
             torch.is_autocast_cache_enabled(),
         )
 
+    def _set(self) -> None:
+        torch.set_autocast_enabled("cpu", self.enabled)
+        torch.set_autocast_dtype("cpu", self.dtype)
+        torch.set_autocast_cache_enabled(self.caches_weights)
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        # Entering a context that is not needed would keep inner ones from clearing the cache.
-        if not self.enabled and self == Autocast.current():
+        """Leaving a `torch.autocast` would clear the cache of weights, which all threads share."""
+        before = Autocast.current()
+        self._set()
+        if self.enabled:  # A region that is not needed would keep inner ones from clearing it.
+            torch.autocast_increment_nesting()
+        try:
             yield
-            return
-        with torch.autocast("cpu", self.dtype, self.enabled, self.caches_weights):
-            yield
+        finally:
+            if self.enabled:
+                torch.autocast_decrement_nesting()
+            before._set()
+
+
+AUTOCAST_OFF = Autocast(False, torch.bfloat16, True)
 
 
 def kernel_switches() -> tuple[bool, bool, bool, bool]:
@@ -75,7 +88,7 @@ class ProcessState:
             torch.are_deterministic_algorithms_enabled(),
         )
 
-    def _set(self) -> None:
+    def set(self) -> None:
         if self == ProcessState.current():
             return
         torch.set_default_dtype(self.default_dtype)
@@ -90,10 +103,11 @@ class ProcessState:
     def applied(self) -> Iterator[None]:
         before = ProcessState.current()
         try:
-            self._set()
+            self.set()
             yield
         finally:
-            before._set()
+            if before != self:  # Otherwise a change since then is another thread's, and stays.
+                before.set()
 
 
 @dataclass(frozen=True)
@@ -154,8 +168,6 @@ def in_isolation(work: Callable[[], T]) -> T:
             except BaseException as error:
                 outcome.set_exception(error)
             finally:
-                if not in_autocast_region:
-                    torch.clear_autocast_cache()
                 while dual_level() > outer_level:
                     torch.autograd.forward_ad.exit_dual_level()
 

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from inductor_safe import cache_folder
 from inductor_safe.decisions import log
 
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -17,6 +18,7 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 def replacing(path: Path) -> Iterator[Path]:
     """A name to make a file under. It takes the place of `path` in one step, if all went well."""
     staged = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    cache_folder.make(path.parent)
     try:
         yield staged
         staged.replace(path)
@@ -27,11 +29,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_sealed(path: Path, content: bytes) -> None:
     """The checksum goes at the end, where it does not keep a library from loading."""
     with replacing(path) as staged:
+        staged.touch(mode=0o644)  # whatever the umask, nobody else may write to it
         staged.write_bytes(content + hashlib.sha256(content).digest())
+    cache_folder.note_write(path, len(content))
 
 
 def read_sealed(path: Path) -> bytes | None:
-    """What `write_sealed` wrote, or None if the file is absent, unreadable or damaged."""
+    """What `write_sealed` wrote, or None if the file is absent, damaged or untrusted."""
+    if why := cache_folder.why_untrusted(path):
+        log.debug("%s is not read, since %s", path, why)
+        return None
     try:
         data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -43,4 +50,5 @@ def read_sealed(path: Path) -> bytes | None:
     if hashlib.sha256(content).digest() != seal:
         log.debug("%s is damaged", path)
         return None
+    cache_folder.note_use(path)
     return content

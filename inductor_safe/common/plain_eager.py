@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from inductor_safe import environment
+from inductor_safe.common.ambient import AUTOCAST_OFF
 from inductor_safe.compat.core import (
     DisableFuncTorch,
     DisablePythonDispatcher,
@@ -29,7 +30,7 @@ def plain_eager() -> Iterator[None]:
         stack.enter_context(DisableTorchFunction())
         stack.enter_context(DisableFuncTorch())
         stack.enter_context(DisablePythonDispatcher())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(AUTOCAST_OFF.applied())
         stack.enter_context(torch.no_grad())
         if flushes_denormals():
             torch.set_flush_denormal(False)

@@ -44,11 +44,14 @@ with required_of_torch():
     DisablePythonDispatcher = torch._C._DisablePythonDispatcher
     DisableTorchFunction = torch._C.DisableTorchFunction
     DispatchKey = torch._C.DispatchKey
+    all_op_names = torch._C._dispatch_get_all_op_names
     are_functorch_transforms_active = torch._C._are_functorch_transforms_active
     disable_current_modes = torch.utils._python_dispatch._disable_current_modes
+    dispatch_dump = torch._C._dispatch_dump
     get_current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
     has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
     is_functorch_wrapped_tensor = torch._C._functorch.is_functorch_wrapped_tensor
+    python_registrations = torch.library._impls
 
     # Settings
     get_mkldnn_enabled = torch._C._get_mkldnn_enabled

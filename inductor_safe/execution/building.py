@@ -67,6 +67,8 @@ class Builder:
     def _shelf(self, request: Request, *more: Any) -> cache.Shelf:
         # The thread count chooses a convolution's kernel, and so the strides of its result.
         state = f"{request.ambient} {request.weights} {torch.get_num_threads()}"
+        paths = torch.backends.opt_einsum
+        state += f" {paths.enabled and paths.strategy}" if "einsum" in (self._key or "") else ""
         return cache.Shelf(self._key and f"{self._key} {state} {more}")
 
     def _compile(self, graph: GraphModule, role: Role) -> Program:

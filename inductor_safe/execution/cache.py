@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from inductor_safe import environment
+from inductor_safe import environment, overrides
 from inductor_safe.common.files import read_sealed, write_sealed
 from inductor_safe.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from inductor_safe.compat.stock import inductor_config
@@ -95,6 +95,7 @@ class Shelf:
         self._folder = None
         if (
             key is not None
+            and not overrides.unknowable()
             and inductor_config.fx_graph_cache
             and not inductor_config.force_disable_caches
         ):
@@ -124,7 +125,6 @@ class Shelf:
             stream = io.BytesIO()
             _Pickler(stream).dump(guard)
             _Pickler(stream).dump(contents)
-            self._folder.mkdir(parents=True, exist_ok=True)
             write_sealed(path, stream.getvalue())
         except Exception as error:
             log.debug("the cache entry %s was not written: %r", path, error)

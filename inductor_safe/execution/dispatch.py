@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from inductor_safe import overrides
 from inductor_safe.capture.autocast_cache import is_cached_by_autocast
 from inductor_safe.capture.plans import Request
 from inductor_safe.capture.refusal import Untraceable
@@ -33,6 +34,8 @@ class CapturedGraph:
         self._builder = builder
         self._read = builder.signature.read
         self._specializations: list[tuple[Any, Callable[[Values], bool], Specialization]] = []
+        self._watch_overrides = overrides.watcher(builder.graph)
+        self._overrides, self._kernels = self._watch_overrides(), overrides.kernels()
         self._lock = threading.RLock()
         self._refusal: EagerGraph | None = None  # once set, nothing more is compiled
         self._float32_with_gradient = [
@@ -44,12 +47,22 @@ class CapturedGraph:
     def __call__(self, *args: Any) -> Any:
         if in_function_transform():
             return self._builder.fallback.run(_IN_TRANSFORM, *args)
+        if self._watch_overrides() != self._overrides:
+            self._notice_overrides()
         values = self._read(args)
         conditions = kernel_switches(), self._weights(args)
         for traced_under, holds, specialization in self._specializations:
             if traced_under == conditions and holds(values):
                 return specialization(args, values)
         return self._compile_and_call(args, values, conditions)
+
+    def _notice_overrides(self) -> None:
+        with self._lock:
+            now, kernels = self._watch_overrides(), overrides.kernels()
+            # Most registrations are of a library's own ops, and change nothing.
+            if kernels or self._kernels or now[1:] != self._overrides[1:]:
+                self._specializations, self._refusal = [], None
+            self._overrides, self._kernels = now, kernels
 
     def _weights(self, args: Sequence[Any]) -> tuple[int, ...]:
         """The arguments that autocast, inside the graph or around it, casts only once."""

@@ -50,7 +50,7 @@ def dry_run(
 
 def _tensor_like(layout: Layout, hints: Hints, access: Access) -> torch.Tensor:
     sizes, strides = ([hint(n, hints) for n in part] for part in (layout.sizes, layout.strides))
-    return blank_tensor(sizes, strides, layout.dtype, is_index=access == Access.GATHER)
+    return blank_tensor(sizes, strides, layout.dtype, is_divisor=access != Access.GATHER)
 
 
 def _agreed(traced: Layout, real: torch.Tensor, hints: Hints) -> Layout:

@@ -28,6 +28,8 @@ _SPLITS = {
     *(aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int),
     *(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default),
 }
+# A longer chain of views is cut by running one of them, which bounds every walk along a chain.
+_LONGEST_CHAIN = 32
 
 
 def is_aten(node: Node) -> bool:
@@ -90,9 +92,11 @@ class Tensors:
         # A view can be put off until it is needed only if its base keeps its shape meanwhile.
         self.keeps_metadata = not any(map(_changes_metadata, graph.nodes))
         self._layouts: dict[Node, Layout | None] = {}
-        self._is_view: dict[Node, bool] = {}
+        self._view_depth: dict[Node, int] = {}  # 0 for a node that is no view
         for node in graph.find_nodes(op="placeholder"):
             self._bind_symbols(node)
+        for node in graph.nodes:  # in order, so that no question has to go back far
+            self.is_view(node)
 
     def _bind_symbols(self, node: Node) -> None:
         value = node.meta.get("val")
@@ -164,9 +168,13 @@ class Tensors:
 
     def is_view(self, node: Node) -> bool:
         """Whether `node` is a view that kernels read through, and that runs only if it must."""
-        if node not in self._is_view:
-            self._is_view[node] = self.keeps_metadata and self._looks_like_view(node)
-        return self._is_view[node]
+        if node not in self._view_depth:
+            is_view = self.keeps_metadata and self._looks_like_view(node)
+            base = node.all_input_nodes[0] if is_view else node
+            depth = 1 + (self.is_view(base) and self._view_depth[base]) if is_view else 0
+            is_cut = depth > _LONGEST_CHAIN and node.target is not operator.getitem
+            self._view_depth[node] = 0 if is_cut else depth
+        return self._view_depth[node] > 0
 
     def _looks_like_view(self, node: Node) -> bool:
         if node.op != "call_function" or not node.args or not isinstance(node.args[0], Node):

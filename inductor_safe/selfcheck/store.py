@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from inductor_safe import environment
+from inductor_safe import cache_folder, environment
 from inductor_safe.common.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant
@@ -37,7 +37,7 @@ _thread_lock = threading.RLock()
 
 
 def path(engine: str) -> Path:
-    return environment.cache_dir() / "verdicts" / f"{engine}_{environment.fingerprint()}"
+    return environment.cache_dir() / "verdicts" / f"{engine}_{environment.fingerprint()}.json"
 
 
 def load(engine: str, *, again: bool = False) -> Verdicts:
@@ -72,7 +72,7 @@ def locked(engine: str) -> Iterator[None]:
     """The system frees the lock when its holder dies."""
     with _thread_lock, contextlib.ExitStack() as stack:
         try:
-            path(engine).parent.mkdir(parents=True, exist_ok=True)
+            cache_folder.make(path(engine).parent)
             stack.enter_context(filelock.FileLock(path(engine).with_suffix(".lock"), _LOCK_SECONDS))
         except (OSError, NotImplementedError) as error:
             log.debug("checking forms without the lock: %r", error)

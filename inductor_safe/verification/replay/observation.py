@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inductor_safe.common.ambient import AUTOCAST_OFF
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.verification.replay.effects import is_plain, storage_key
 from inductor_safe.verification.replay.graph_call import GraphCall
@@ -60,7 +61,7 @@ class Observation:
         # A compiled backward may reuse the memory of its incoming gradients.
         seeds = [StandIns([s], {0}).values[0] if is_plain(s) else s for s in self.seeds.values()]
         try:
-            with torch.autocast("cpu", enabled=False):
+            with AUTOCAST_OFF.applied():
                 gradients = torch.autograd.grad(
                     roots, list(leaves.values()), seeds, retain_graph, allow_unused=True
                 )

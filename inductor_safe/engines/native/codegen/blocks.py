@@ -8,10 +8,13 @@ from inductor_safe import environment
 from inductor_safe.engines.native.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.engines.native.codegen.loop import Loop
 from inductor_safe.engines.native.codegen.stages import Stage, in_memory
+from inductor_safe.ir.dtypes import held
 from inductor_safe.ir.expr import Expr, Load, Reduce, Tile
 from inductor_safe.ir.nest import Domain, Level, Sweep
 
 _MOST_STACK_ELEMENTS = 8192
+# Scratch beyond this comes from the heap, so that a kernel fits a thread with a small stack.
+_MOST_STACK_BYTES = 64 * 1024
 
 
 class Blocks:
@@ -79,11 +82,13 @@ class Blocks:
 
     def setup(self, room: dict[Level, int | str]) -> list[str]:
         """Declares what the stages named, so it is asked for after them."""
-        lines = []
+        lines, free = [], _MOST_STACK_BYTES
         for (level, expr), name in self.frame.slots.items():
             if level in room:
                 size = room[level]
                 on_stack = size if isinstance(size, int) and size <= _MOST_STACK_ELEMENTS else 0
+                on_stack = on_stack if on_stack * held(expr.dtype).itemsize <= free else 0
+                free -= on_stack * held(expr.dtype).itemsize
                 lines.append(f"Scratch<{lane_type(expr)}, {on_stack}> {name}({size});")
                 lines += [] if on_stack else [f"if (!{name}) return false;"]
         lines += [f"Tails {name}({arguments});" for arguments, name in self.frame.tails.items()]

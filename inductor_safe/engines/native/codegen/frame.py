@@ -33,6 +33,7 @@ class Frame:
         self.buffers = {name: f"in{k}" for k, name in enumerate(kernel.inputs)}
         self.buffers.update({name: f"out{k}" for k, name in enumerate(kernel.outputs)})
         self.numbers: dict[sympy.Expr, str] = {}
+        self.in_addresses: dict[str, None] = {}  # those of the numbers that are not mere values
         self.slots: dict[tuple[Level, Expr], str] = {}
         self.tails: dict[str, str] = {}
         self.routines: dict[str, None] = {}
@@ -56,7 +57,14 @@ class Frame:
                     return f"({joined})"
         elif size.is_Pow and size.exp.is_Integer and size.exp > 0:
             return "(" + " * ".join([self.size(size.base)] * int(size.exp)) + ")"
-        return self.numbers.setdefault(size, f"n{len(self.numbers)}")
+        self.in_addresses[self.value(size)] = None
+        return self.value(size)
+
+    def value(self, number: Size) -> str:
+        """Computed by Python, where it cannot overflow."""
+        if isinstance(number, (int, sympy.Integer)):
+            return str(number)
+        return self.numbers.setdefault(number, f"n{len(self.numbers)}")
 
     def slot(self, level: Level, expr: Expr) -> str:
         """Where the current block of `expr` starts."""

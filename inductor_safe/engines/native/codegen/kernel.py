@@ -29,9 +29,9 @@ class KernelSource:
     numbers: tuple[sympy.Expr, ...]
 
 
-def generate(kernel: Kernel, hints: Hints) -> KernelSource:
+def generate(kernel: Kernel, hints: Hints, most_on_one_thread: int) -> KernelSource:
     writer = _Writer(kernel, hints)
-    text = "\n".join(writer.lines()) + "\n"
+    text = "\n".join(writer.lines(most_on_one_thread)) + "\n"
     name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     frame = writer.frame
     return KernelSource(name, text.replace(_NAME, name), (*frame.routines,), (*frame.numbers,))
@@ -41,7 +41,7 @@ class _Writer:
     def __init__(self, kernel: Kernel, hints: Hints) -> None:
         self.kernel, self.domain, self.frame = kernel, kernel.domain, Frame(kernel, hints)
 
-    def lines(self) -> list[str]:
+    def lines(self, most_on_one_thread: int) -> list[str]:
         frame, kernel = self.frame, self.kernel
         sweep = sweep_lines(kernel, frame)
         tensors = [*self._inputs(), *self._outputs(), *self._overlap_checks()]
@@ -54,8 +54,15 @@ class _Writer:
             for k, (number, name) in enumerate(frame.numbers.items(), first_number)
         ]
         numbers += ["if (!numbers_fit()) return false;"] if numbers else []
+        numbers += [f"if (!is_addressable({name})) return false;" for name in frame.in_addresses]
         return filled(
-            "kernel", name=_NAME, numbers=numbers, tensors=tensors, elements=elements, sweep=sweep
+            "kernel",
+            name=_NAME,
+            numbers=numbers,
+            tensors=tensors,
+            elements=elements,
+            sweep=sweep,
+            most_on_one_thread=str(most_on_one_thread),
         )
 
     def _inputs(self) -> Iterator[str]:

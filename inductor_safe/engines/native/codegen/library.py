@@ -70,7 +70,8 @@ def _from_folder(folder: Path, sources: list[KernelSource]) -> dict[str, Functio
     if unbuilt:
         with tempfile.TemporaryDirectory(prefix="inductor_safe_") as scratch:
             for part, binary in _build(_parts(unbuilt), Path(scratch)):
-                library = _open(_kept(binary, part, folder))
+                # The copy in the cache may have been evicted already.
+                library = _open_if_whole(_kept(binary, part, folder)) or _open(binary)
                 functions.update({source.name: _function(library, source.name) for source in part})
     return functions
 
@@ -129,7 +130,6 @@ def _kept(binary: Path, part: list[KernelSource], folder: Path) -> Path:
     content = binary.read_bytes()
     kept = folder / f"{hashlib.sha256(content).hexdigest()[:32]}.so"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         with replacing(kept.with_suffix(".cpp")) as staged:
             staged.write_bytes(binary.with_suffix(".cpp").read_bytes())
         write_sealed(kept, content)
@@ -139,8 +139,8 @@ def _kept(binary: Path, part: list[KernelSource], folder: Path) -> Path:
     except OSError as error:
         message = f"inductor_safe cannot keep kernels in {folder} ({error.strerror or error})"
         warnings.warn(f"{message}, so each process will build them again", RuntimeWarning, 2)
-        return binary
-    log.debug("built %s from %s", kept, kept.with_suffix(".cpp"))
+    else:
+        log.debug("built %s from %s", kept, kept.with_suffix(".cpp"))
     return kept
 
 

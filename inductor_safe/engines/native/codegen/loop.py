@@ -196,7 +196,7 @@ class Loop:
         if isinstance(expr, Constant):
             return f"splat<L>({literal(expr)})"
         if isinstance(expr, Parameter):
-            return f"splat<L>({lane}({self.frame.size(expr.value)}))"
+            return f"splat<L>({lane}({self.frame.value(expr.value)}))"
         if isinstance(expr, IndexValue):
             return self._index_value(expr)
         if isinstance(expr, Load):

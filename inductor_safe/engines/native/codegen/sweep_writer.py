@@ -15,10 +15,23 @@ from inductor_safe.ir.nest import Kernel, Level
 _BLOCK = 1024
 # A second thread pays from about this many vector instructions' worth of elements.
 _WORK_PER_THREAD = 200_000
+_MOST_REDUCERS_ON_STACK = 2
 
 
 def sweep_lines(kernel: Kernel, frame: Frame) -> list[str]:
     return getattr(_Sweeps(kernel, frame), f"_{kernel.domain.sweep.value}")()
+
+
+def _column_reducer(k: int, reduction: Reduce) -> list[str]:
+    """Each takes tens of KiB, so only the first few go on the stack."""
+    kind = f"Column{reduction.reducer}"
+    if k < _MOST_REDUCERS_ON_STACK:
+        return [f"{kind} reducer{k}(shape, column, width);"]
+    return [
+        f"Scratch<char, 0> room{k}(sizeof({kind}));",
+        f"if (!room{k}) return false;",
+        f"auto& reducer{k} = *new (room{k}.data) {kind}(shape, column, width);",
+    ]
 
 
 class _Sweeps:
@@ -118,7 +131,7 @@ class _Sweeps:
             elements=self.frame.size(self.domain.elements),
             block=str(_BLOCK),
             totals=[
-                f"ThreadTotals<{r.reducer}> totals{k}(__builtin_alloca(8 * threads), threads);"
+                f"ThreadTotals<{r.reducer}> totals{k}(__builtin_alloca(8 * slots), slots);"
                 for k, r, _, _ in ends
             ],
             begin_shares=[f"{r.reducer} reducer{k}(last - first);" for k, r, _, _ in ends],
@@ -173,9 +186,7 @@ class _Sweeps:
         return filled(
             "columns",
             **self._column_fields(),
-            begin_strips=[
-                f"Column{r.reducer} reducer{k}(shape, column, width);" for k, r, _, _ in ends
-            ],
+            begin_strips=[line for k, r, _, _ in ends for line in _column_reducer(k, r)],
             element_stages=elements,
             add=[f"reducer{k}.add({source}, rows);" for k, _, source, _ in ends],
             finish=[f"declined |= !reducer{k}.finish({target});" for k, _, _, target in ends],

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from inductor_safe.compat.core import HigherOrderOperator, OpOverload, PythonPrinter
 from inductor_safe.engines.native.codegen import pages
 from inductor_safe.engines.native.codegen.bindings import function_for
+from inductor_safe.engines.native.codegen.grains import most_on_one_thread
 from inductor_safe.engines.native.codegen.kernel import KernelSource, generate
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.lowering.reuse import IN_PLACE_TWINS
@@ -226,7 +227,7 @@ class _WrapperWriter:
         return hint(layout.numel, self.tensors.hints) * layout.dtype.itemsize >= pages.FEWEST_BYTES
 
     def _launch(self, step: KernelStep) -> None:
-        source = generate(step.kernel, self.tensors.hints)
+        source = generate(step.kernel, self.tensors.hints, most_on_one_thread(step.ops))
         self.kernels.append(source)
         for leaf in step.leaves:
             self._need(self.run, leaf, by_op=False)
