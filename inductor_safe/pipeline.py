@@ -15,7 +15,6 @@ from inductor_safe.common.forking import release_threads_before_forks
 from inductor_safe.dynamo import faults
 from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
-from inductor_safe.errors import SettingError
 from inductor_safe.settings import Settings
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.per_graph import CheckedGraph, fall_back_or_raise
@@ -27,8 +26,11 @@ release_threads_before_forks()
 
 
 def engine_for(chosen: Settings) -> Engine:
-    if chosen.engine != "native":
-        raise SettingError(f"the engine {chosen.engine!r} is not available")
+    if chosen.engine == "inductor":
+        # Importing Inductor's code generator takes seconds, which the native engine does not pay.
+        from inductor_safe.engines.inductor import InductorEngine
+
+        return InductorEngine()
     return NativeEngine(freezing=chosen.freezing)
 
 

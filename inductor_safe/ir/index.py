@@ -13,7 +13,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from inductor_safe.ir.sizes import Size, exact_quotient, tidy
+from inductor_safe.ir.sizes import Size, exact_quotient, surely_less, tidy
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,15 @@ class Quotient:
     divisor: Size
 
 
-Atom = Position | Quotient
+@dataclass(frozen=True)
+class Axis:
+    """One of several nested loops, for an engine that does not count with a single position."""
+
+    number: int
+    size: Size
+
+
+Atom = Position | Quotient | Axis
 
 
 class Index:
@@ -62,10 +70,10 @@ class Index:
         """This index with `position` in the place of the loop position."""
         result = Index(constant=self.constant)
         for atom, factor in self.terms.items():
-            moved = (
-                atom.index.at(position) // atom.divisor if isinstance(atom, Quotient) else position
-            )
-            result += moved * factor
+            if isinstance(atom, Quotient):
+                result += atom.index.at(position) // atom.divisor * factor
+            else:
+                result += (Index({atom: 1}) if isinstance(atom, Axis) else position) * factor
         return result
 
     def __add__(self, other: Index | Size) -> Index:
@@ -107,8 +115,23 @@ def split_constant(constant: Size, divisor: Size) -> tuple[Size, Size]:
     return (0, constant) if times is None else (times, 0)
 
 
+def _stays_below(index: Index, bound: Size) -> bool:
+    """Whether an index over axes is from 0 to less than `bound`, wherever the loops stand."""
+    low = high = index.constant
+    for atom, factor in index.terms.items():
+        if not isinstance(atom, Axis):
+            return False
+        if surely_less(-1, factor):
+            high += (atom.size - 1) * factor
+        elif surely_less(factor, 1):
+            low += (atom.size - 1) * factor
+        else:
+            return False
+    return bool(index.terms) and surely_less(-1, low) and surely_less(high, bound)
+
+
 def _quotient(index: Index, divisor: Size) -> Index:
-    if index == ZERO:
+    if index == ZERO or _stays_below(index, divisor):
         return ZERO
     factors = [divisor, *index.terms.values()]
     if all(isinstance(number, int) for number in (*factors, index.constant)):

@@ -1,0 +1,36 @@
+"""The engine that wraps Inductor's scheduler, C++ code generator, wrapper and build.
+
+`segments` cuts a graph, and `segment_lowering` turns each segment into Inductor's IR. Inductor
+then fuses, tiles and plans memory, and `loops` and `operations` write the C++ that `build` builds.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+
+from torch.fx import GraphModule
+
+from inductor_safe import selfcheck
+from inductor_safe.common.plain_eager import plain_eager
+from inductor_safe.compat.stock import inductor_config
+from inductor_safe.decisions import Role
+from inductor_safe.engines.inductor.compiled import InductorProgram, ProgramDraft
+from inductor_safe.engines.inductor.probing import InductorBench
+from inductor_safe.engines.inductor.segments import select
+
+SELF_CHECK = selfcheck.SelfCheck(InductorBench())
+
+
+class InductorEngine:
+    @functools.cached_property
+    def key(self) -> str:
+        options = repr(sorted(inductor_config.save_config_portable().items()))
+        return f"inductor {hashlib.sha256(options.encode()).hexdigest()}"
+
+    def compile(self, graph: GraphModule, role: Role) -> InductorProgram:
+        with plain_eager():
+            draft = ProgramDraft(*select(graph.graph, SELF_CHECK.variants), graph)
+            for segment in draft.segments:
+                segment.announce()
+            return draft.program(role)

@@ -1,0 +1,297 @@
+"""Inductor's three kinds of C++ loop, with our loads, stores, blocks and accumulators."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from inductor_safe import environment
+from inductor_safe.compat.inductor import (
+    BracesBuffer,
+    CppKernel,
+    CppTile2DKernel,
+    CppVecKernel,
+    DeferredLine,
+    IndentedBuffer,
+    SymT,
+    V,
+    cexpr_index,
+    symbol_is_type,
+)
+from inductor_safe.engines.inductor.operations import (
+    Described,
+    Kind,
+    VectorForms,
+    lane_of,
+    operation,
+    per_lane,
+)
+from inductor_safe.ir.expr import Reduce, Tile
+
+_LANE = sympy.Symbol("lane", integer=True, nonnegative=True)
+
+
+@dataclass(frozen=True)
+class LanePlaces:
+    """An index across the lanes of one vector, as C++."""
+
+    first: str
+    step: int | None  # None: only `of_lane` tells
+    of_lane: str
+
+
+class _InVectors(CppKernel):
+    """What all three have in common. The group of kernels sets `lanes` and `routines`."""
+
+    overrides = VectorForms  # type: ignore[assignment]
+    lanes: int
+    routines: dict[str, None]
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.places: dict[Any, LanePlaces] = {}
+        self.on_results = False  # after a reduction's loop, where there is one value
+        self._rows: dict[tuple[str, Any], str] = {}
+
+    @property
+    def count(self) -> str:
+        """How many lanes are in use."""
+        return "1"
+
+    @property
+    def mask(self) -> Any:
+        return self._load_mask
+
+    @contextlib.contextmanager
+    def only_where(self, mask: Any) -> Iterator[Any]:
+        outer = self._load_mask
+        both = operation(Kind.APPLY, torch.bool, "{} & {}", mask, outer).value if outer else mask
+        self._load_mask = both
+        try:
+            yield both
+        finally:
+            self._load_mask = outer
+
+    @contextlib.contextmanager
+    def write_to_suffix(self) -> Iterator[None]:
+        self.on_results = True
+        with super().write_to_suffix():
+            yield
+        self.on_results = False
+
+    def in_this_lane(self, index: sympy.Expr) -> sympy.Expr:
+        return self.rename_indexing(index)
+
+    def _across_lanes(self, index: sympy.Expr) -> tuple[int | None, sympy.Expr]:
+        """The step from one lane to the next if it is fixed, and the index in `lane`."""
+        return 0, index
+
+    def place_of(self, index: sympy.Expr) -> LanePlaces:
+        step, of_lane = (0, index) if self.on_results else self._across_lanes(index)
+
+        def text(expr: sympy.Expr, lane: str) -> str:
+            looked_up = (s for s in expr.free_symbols if symbol_is_type(s, SymT.TMP))
+            lanes = {s: sympy.Symbol(f"{s}[{lane}]", integer=True) for s in looked_up}
+            return cexpr_index(expr.xreplace(lanes))
+
+        return LanePlaces(text(index, "0"), step, text(of_lane, "lane"))
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        index, buffer = self.rename_indexing(index), f"own({self.args.input(name)})"
+        place, lanes, count = self.place_of(index), self.lanes, self.count
+        if place.step == 0:
+            line = f"broadcast<{lanes}>({buffer} + {place.first})"
+        elif place.step == 1 and self.mask:
+            line = f"load_where<{lanes}>({buffer} + {place.first}, {self.mask}, {count})"
+        elif place.step == 1:
+            line = f"load<{lanes}>({buffer} + {place.first}, {count})"
+        elif place.step in (2, -1) and not self.mask:
+            line = f"load_every<{place.step}, {lanes}>({buffer} + {place.first}, {count})"
+        else:
+            wanted = f"{per_lane(f'{self.mask}[lane]')}, " if self.mask else ""
+            line = f"gather<{lanes}>({buffer}, {per_lane(place.of_lane)}, {wanted}{count})"
+        variable = self.cse.generate(self.loads, line, dtype=V.graph.get_dtype(name))
+        variable.update_on_args("load", (self, name, index), {})
+        variable.is_vec = place.step != 0
+        return variable
+
+    def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
+        assert mode is None, "no form adds atomically"
+        place, buffer = self.place_of(self.rename_indexing(index)), f"own({self.args.output(name)})"
+        if place.step == 0:
+            line = f"store_first({buffer} + {place.first}, {value});"
+        elif place.step == 1:
+            line = f"store({buffer} + {place.first}, {value}, {self.count});"
+        else:
+            line = f"scatter({buffer}, {per_lane(place.of_lane)}, {value}, {self.count});"
+        self.stores.writeline(DeferredLine(name, line))
+
+    def kept_for_block(self, construction: str) -> str:
+        """An object that is worth keeping from one vector to the next, if the loop has blocks."""
+        return construction
+
+    def _routine_call(self, tile: Tile, count: str, blocks: Sequence[str]) -> str:
+        """The result takes the place of the first operand."""
+        self.routines[tile.routine] = None
+        call = f"{tile.caller}(borrowed_{tile.routine}, {count}, {blocks[0]}, {', '.join(blocks)});"
+        if not tile.routine.startswith("vm"):
+            return call
+        self.routines[environment.MKL_THREADS] = None
+        return f"{{ MklOnThisThread serial(borrowed_{environment.MKL_THREADS}); {call} }}"
+
+    def call_routine(self, tile: Tile, operands: Sequence[Any]) -> str:
+        blocks = [f"block{k}" for k in range(len(operands))]
+        # In a loop over single elements, every lane must come out with the value.
+        call = self._routine_call(tile, str(self.lanes), blocks)
+        parameters = ", ".join(f"{lane_of(tile.dtype)}* {block}" for block in blocks)
+        return f"on_one_vector([&]({parameters}) {{ {call} }}, {', '.join(map(str, operands))})"
+
+    def reduction(self, dtype: torch.dtype, src_dtype: Any, kind: Any, value: Any) -> Any:
+        assert isinstance(kind, Described), "only forms make reductions"
+        reduce: Reduce = kind.detail
+        if (reduce.reducer, value) not in self._rows:
+            self._rows[reduce.reducer, value] = self._collect_row(reduce, value)
+        results = f"{self._rows[reduce.reducer, value]}_result{reduce.part}"
+        line = f"splat<{self.lanes}>({results}.data[0])"
+        return self.cse.generate(self.reduction_suffix, line, dtype=dtype)
+
+    def _collect_row(self, reduce: Reduce, value: Any) -> str:
+        self.is_reduction, row = True, f"row{len(self._rows)}"
+        position, length = sympy.Integer(0), sympy.Integer(1)
+        for variable, size in list(zip(self.itervars, self.ranges, strict=True))[
+            self.reduction_depth :
+        ]:
+            position, length = position * size + variable, length * size
+        elements = cexpr_index(length)
+        self.reduction_prefix.writeline(f"Row<{lane_of(reduce.args[0].dtype)}> {row}({elements});")
+        self.stores.writeline(f"write_vector({row}.data + {cexpr_index(position)}, {value});")
+        results = [f"{row}_result{part}" for part in range(reduce.parts)]
+        for result in results:
+            self.reduction_suffix.writeline(f"Scratch<{lane_of(reduce.dtype)}, 1> {result}(1);")
+        arguments = f"{', '.join(f'{name}.data' for name in results)}, {row}.data, 1, {elements}"
+        if reduce.parts > 1 or reduce.abreast > 1:
+            self.reduction_suffix.writeline(f"{reduce.reducer}::of_rows({arguments});")
+        else:
+            call = f"reduce_rows<{reduce.reducer}>({arguments})"
+            self.reduction_suffix.writeline(f"verdict.require({call});")
+        return row
+
+    def store_reduction(self, name: str, index: sympy.Expr, value: Any) -> None:
+        place = f"own({self.args.output(name)}) + {cexpr_index(self.rename_indexing(index))}"
+        self.reduction_suffix.writeline(DeferredLine(name, f"store_first({place}, {value});"))
+
+
+class ScalarLoop(_InVectors):
+    """One element at a time, in every lane of a vector."""
+
+
+class VectorLoop(_InVectors, CppVecKernel):
+    """One vector at a time, or one block of vectors if the tiling factor is larger.
+
+    A block is gone through once for each call of a math routine, to collect its operands, and
+    then once more for the results. The C++ compiler drops what a pass does not use.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._declarations: dict[str, str] = {}
+        self._called: dict[tuple[Any, ...], str] = {}
+        self._passes: list[tuple[IndentedBuffer, list[str], str]] = []
+        self._current_pass = self.compute
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.tiling_factor > self.lanes
+
+    @property
+    def count(self) -> str:
+        if self.on_results:
+            return "1"
+        if self.has_blocks:
+            return "count"
+        return (
+            f"int({cexpr_index(self.tail_size)})" if self.tail_size else f"Full<{self.lanes}>{{}}"
+        )
+
+    def _across_lanes(self, index: sympy.Expr) -> tuple[int | None, sympy.Expr]:
+        variable = self.itervars[self.tiling_idx]
+        block, self.tiling_factor = self.tiling_factor, self.lanes  # the step within one vector
+        step = self._try_get_const_stride(index, variable)
+        self.tiling_factor = block
+        return step if step is None else int(step), index.xreplace({variable: variable + _LANE})
+
+    def _get_vec_load_line(self, var: str, index: Any, dtype: Any, load_mask: Any = None) -> str:
+        return f"load<{self.lanes}>(own({var}) + {cexpr_index(index)}, {self.count})"
+
+    def kept_for_block(self, construction: str) -> str:
+        if self.on_results or not self.has_blocks:
+            return construction
+        return self._declarations.setdefault(construction, f"kept{len(self._declarations)}")
+
+    def call_routine(self, tile: Tile, operands: Sequence[Any]) -> str:
+        key = (tile.routine, *operands)
+        if key not in self._called and self.has_blocks and self.compute is self._current_pass:
+            blocks = []
+            for _ in operands:
+                room = f"Scratch<{lane_of(tile.dtype)}, {self.tiling_factor}>"
+                blocks.append(f"{self.kept_for_block(f'{room}({len(self._declarations)})')}.data")
+            pairs = zip(blocks, operands, strict=True)
+            spills = [f"write_vector({block} + i, {operand});" for block, operand in pairs]
+            self._passes.append((self.compute, spills, self._routine_call(tile, "length", blocks)))
+            self.compute = self._current_pass = IndentedBuffer()
+            vector = f"Vec<{lane_of(tile.dtype)}, {self.lanes}>"
+            self._called[key] = f"read_vector<{vector}>({blocks[0]} + i)"
+        return self._called.get(key) or super().call_routine(tile, operands)
+
+    def gen_body(self, code: Any = None) -> Any:
+        if not self.has_blocks:
+            return super().gen_body(code)
+        code, computed = BracesBuffer(), [self.loads]
+        variable = self.itervars[self.tiling_idx]
+        code.writeline(f"const int64_t first = {variable}, length = {cexpr_index(self.num_elems)};")
+        code.writelines([f"auto {name} = {made};" for made, name in self._declarations.items()])
+        for compute, spills, call in self._passes:
+            computed.append(compute)
+            self._write_pass(code, computed, spills)
+            code.writeline(call)
+        self._write_pass(code, [*computed, self.compute, self.stores], [])
+        return code
+
+    def _write_pass(self, code: Any, buffers: Sequence[Any], spills: list[str]) -> None:
+        length = sympy.sympify(self.num_elems)
+        is_whole = length.is_Integer and length % self.lanes == 0
+        if is_whole:
+            code.writeline(f"for (int64_t i = 0; i < length; i += {self.lanes})")
+        else:
+            opening = f"each_vector<{self.lanes}, true>(length, false, "
+            code.writeline(f"{opening}[&](int64_t i, auto count) SAFE_LAMBDA")
+        with code.indent():
+            code.writelines([f"constexpr Full<{self.lanes}> count;"] if is_whole else [])
+            code.writeline(f"const int64_t {self.itervars[self.tiling_idx]} = first + i;")
+            for buffer in buffers:
+                code.splice(buffer)
+            code.writelines(spills)
+        code.writelines([] if is_whole else [");"])
+
+
+class SquareLoop(CppTile2DKernel, VectorLoop):
+    """Square tiles, which are turned where a tensor lies across the loop."""
+
+    overrides = VectorForms  # type: ignore[assignment]
+
+    def in_this_lane(self, index: sympy.Expr) -> sympy.Expr:
+        return self.transform_indexing(self.rename_indexing(index))
+
+    def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
+        index = self.rename_indexing(index)
+        if not self.need_vec_transpose(index):
+            return VectorLoop.store(self, name, self.transform_indexing(index), value, mode)
+        square = self.gen_transposed_tile_load_store(name, self.args.output(name), index, True)
+        row = cexpr_index(self.inner_itervar() * self.num_elems)
+        line = f"store(own({square}) + {row}, {value}, {self.count});"
+        self.stores.writeline(DeferredLine(name, line))

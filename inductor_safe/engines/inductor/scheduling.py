@@ -1,0 +1,164 @@
+"""Inductor's scheduler and `CppScheduling`, told to generate our loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inductor_safe.compat.inductor import (
+    CppKernelProxy,
+    CppScheduling,
+    KernelGroup,
+    KernelOpStats,
+    LocalBufferContext,
+    ParallelDepth,
+    Placeholder,
+    Scheduler,
+    TilingSelect,
+    V,
+    body_of,
+    seeing,
+)
+from inductor_safe.engines.inductor.loops import ScalarLoop, SquareLoop, VectorLoop
+from inductor_safe.engines.inductor.operations import TAKES_INDICES, Kind
+from inductor_safe.engines.templates import filled
+
+# Elements per block: enough to repay a call of a math routine, few enough to stay in L1.
+_BLOCK = 512
+# Along a loop this short, vectors would be mostly empty.
+_SHORT_LOOP = 4
+
+
+def _operations(nodes: Sequence[Any]) -> Iterator[torch.fx.Node]:
+    for body in map(body_of, nodes):
+        for block in (body.root_block, *body.subblocks.values()):
+            yield from block.graph.nodes
+
+
+def _dtype_of(op: torch.fx.Node) -> Any:
+    if op.target in ("load", "store", "store_reduction"):
+        return V.graph.get_dtype(op.args[1])
+    if op.target == "index_expr":
+        is_vector = any(user.kwargs.get("constraints") not in TAKES_INDICES for user in op.users)
+        return op.args[-1] if is_vector else None
+    return op.kwargs.get("dtype")
+
+
+@dataclass
+class Tiling(TilingSelect):
+    """Inductor chooses the loops to vectorise. How many elements they take is up to us."""
+
+    lanes: int
+    in_blocks: bool
+    shared_loops: int  # how many outer loops this nest shares with a reduction
+
+    @classmethod
+    def of(cls, nodes: Sequence[Any], register_bytes: int, shared_loops: int) -> Tiling:
+        operations = list(_operations(nodes))
+        sizes = [dtype.itemsize for op in operations if (dtype := _dtype_of(op))]
+        kinds = {op.kwargs.get("constraints") for op in operations}
+        in_blocks = bool(kinds & {Kind.TILE.value, Kind.IN_TAIL.value})
+        return cls(register_bytes // max(4, *sizes), in_blocks, shared_loops)
+
+    def select_tiling(self, functions: Any, sizes: Any) -> tuple[list[int], list[int], Any]:
+        kept, reduced = max(sizes, key=lambda pair: len(pair[1]))
+        lengths = [*kept, *reduced]
+        context = V.local_buffer_context
+        if len(lengths) <= self.shared_loops:
+            return [], [], KernelOpStats()  # tiled, these loops could no longer be shared
+        if (
+            reduced
+            or self.shared_loops
+            or (isinstance(context, LocalBufferContext) and context.local_buffers)
+        ):
+            loops = [len(lengths) - 1]  # a row is collected, or kept, one at a time
+        else:
+            loops = self._select_tiling_indices(functions, sizes, self.lanes)
+            is_long = [not (n.is_Integer and n < _SHORT_LOOP) for n in lengths]
+            if not all(is_long[loop] for loop in loops) and any(is_long):
+                preferred = [loop for loop in loops if is_long[loop]]
+                loops = preferred or [max(k for k, long in enumerate(is_long) if long)]
+        if self.in_blocks:
+            return [_BLOCK], loops[-1:], KernelOpStats()
+        return [self.lanes] * len(loops), loops, KernelOpStats()
+
+
+class LoopChooser(CppKernelProxy):
+    kernel_cls, vec_kernel_cls, tile2d_kernel_cls = ScalarLoop, VectorLoop, SquareLoop
+
+    def legalize_lowp_fp_dtype(self, nodes: Any) -> None:
+        """Forms round to 16 bits wherever ATen does. Inductor would add and drop casts."""
+
+    def codegen_nodes(self, nodes: Any) -> None:
+        bits = self.picked_vec_isa.bit_width() if self.picked_vec_isa else 128
+        self.tiling = Tiling.of(nodes, bits // 8, self.kernel_group.shared_loops)
+        self.kernel_group.lanes = self.tiling.lanes
+        super().codegen_nodes(nodes)
+
+    def codegen_functions(self, functions: Any, sizes: Any) -> None:
+        stock = CppKernelProxy.codegen_functions
+        seeing(stock, TilingSelect=lambda: self.tiling)(self, functions, sizes)
+
+    def decide_parallel_depth(self, max_parallel_depth: Any, threads: int) -> Any:
+        """A row is never split between threads."""
+        if max_parallel_depth.start_depth >= self.reduction_depth:
+            outer = min(self.reduction_depth, 1)
+            max_parallel_depth = ParallelDepth(parallel_depth=outer, start_depth=0)
+        return super().decide_parallel_depth(max_parallel_depth, threads)
+
+
+class ExactGroup(KernelGroup):
+    """The loops that go into one C++ function."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lanes = self.shared_loops = 0
+        self.routines: dict[str, None] = {}
+
+    def new_kernel(self, kind: Any, *arguments: Any) -> Any:
+        kernel = super().new_kernel(kind, *arguments)
+        kernel.lanes, kernel.routines = self.lanes, self.routines
+        return kernel
+
+    def codegen_group(self, name: str | None = None) -> str:
+        self.stack.close()
+        if not self.scheduled_nodes:
+            return ""
+        lines = filled(
+            "inductor_kernel",
+            name=name or str(Placeholder.KERNEL_NAME),
+            arguments=", ".join(self.args.cpp_argdefs()[0]),
+            routines=[f'static void* const borrowed_{r} = borrow("{r}");' for r in self.routines],
+            aliases=[f"auto {old} = {new};" for old, new in self.args.aliases()],
+            loops=self.loops_code.getvalue().splitlines(),
+        )
+        return "\n".join(lines) + "\n"
+
+
+class ExactScheduling(CppScheduling):
+    kernel_proxy_cls = LoopChooser
+
+    def reset_kernel_group(self) -> None:
+        self.kernel_group = ExactGroup()
+
+    def codegen_outer_loop_node(self, node: Any) -> None:
+        group = self.kernel_group
+        has_rows = any(part.is_reduction() for part in node.get_nodes())
+        group.shared_loops = node.outer_loop_fusion_depth if has_rows else 0
+        super().codegen_outer_loop_node(node)
+        group.shared_loops = 0
+
+    def define_kernel(self, source: str, nodes: Any, kernel_args: Any = None) -> str:
+        name = super().define_kernel(source, nodes, kernel_args)
+        origins = {op for node in nodes for op in node.node.origins}
+        V.graph.kernels.append((name, sorted(origins)))
+        return name
+
+
+class ExactScheduler(Scheduler):
+    def create_backend(self, device: torch.device) -> ExactScheduling:
+        V.graph.add_device_info(device)
+        return ExactScheduling(self)
