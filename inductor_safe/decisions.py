@@ -73,6 +73,12 @@ class Op:
     name: str
     source: SourceLine | None
 
+    @classmethod
+    def of(cls, node: Node) -> Op:
+        is_op = hasattr(node.target, "overloadpacket")
+        name = str(node.target) if is_op else getattr(node.target, "__name__", str(node.target))
+        return cls(name, SourceLine.of(node))
+
 
 @dataclass(frozen=True)
 class FusedKernel:
@@ -93,11 +99,14 @@ class CompiledGraph:
     role: Role
     kernels: tuple[FusedKernel, ...]
     aten_calls: tuple[AtenCall, ...]
+    # What runs each of these is chosen at the call, and recorded as a `ProductChoice`.
+    products: tuple[Op, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.role} graph"]
         lines += [f"  {k.name} fuses {', '.join(op.name for op in k.ops)}" for k in self.kernels]
         lines += [f"  ATen runs {call.op.name}: {call.reason}" for call in self.aten_calls]
+        lines += [f"  {op.name} is tuned" for op in self.products]
         return "\n".join(lines)
 
 
@@ -120,7 +129,20 @@ class KernelDeclined:
         return f"{self.kernel} declined a call (strides, sizes or values); ATen ran its ops"
 
 
-Decision = CompiledGraph | EagerGraph | KernelDeclined
+@dataclass(frozen=True)
+class ProductChoice:
+    """What runs a matrix product or a convolution, for one layout of its operands."""
+
+    op: Op
+    name: str
+    method: str | None  # None: ATen
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.name} runs on {self.method or 'ATen'}, because {self.why}"
+
+
+Decision = CompiledGraph | EagerGraph | KernelDeclined | ProductChoice
 
 _listeners: dict[int, tuple[int | None, list[Decision]]] = {}
 

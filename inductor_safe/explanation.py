@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from inductor_safe import decisions, settings
-from inductor_safe.decisions import CompiledGraph, Decision, Op, SourceLine
+from inductor_safe.decisions import CompiledGraph, Decision, EagerGraph, Op, ProductChoice, SourceLine
 from inductor_safe.errors import SettingError
 from inductor_safe.verification.audit import OURS, find_backend
 from inductor_safe.verification.per_function import raise_own_error
 from inductor_safe.verification.replay.subject import Subject
+
+_REASONS_IN_SUMMARY, _OPS_FOR_A_REASON = 3, 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,7 +24,10 @@ class Explanation:
     def __str__(self) -> str:
         if not self.decisions:
             return "No graph was captured, so nothing was compiled."
-        return "\n".join(line for decision in self.decisions for line in _lines(decision))
+        choices = [one for one in self.decisions if isinstance(one, ProductChoice)]
+        others = (one for one in self.decisions if not isinstance(one, ProductChoice))
+        details = (line for decision in others for line in _lines(decision))
+        return "\n".join([*_summary(self.decisions, choices), "", *details, *_products(choices)])
 
     __repr__ = __str__
 
@@ -51,11 +56,46 @@ def explain(
     return Explanation(tuple(heard))
 
 
+def _summary(heard: Sequence[Decision], choices: Sequence[ProductChoice]) -> list[str]:
+    graphs = [one for one in heard if isinstance(one, CompiledGraph)]
+    eager = [one for one in heard if isinstance(one, EagerGraph)]
+    kernels = [kernel for graph in graphs for kernel in graph.kernels]
+    calls = [call for graph in graphs for call in graph.aten_calls]
+    fused = _counted(sum(len(kernel.ops) for kernel in kernels), "op")
+    lines = [
+        f"{_counted(len(graphs), 'graph')} compiled, {len(eager)} left to eager",
+        f"{_counted(len(kernels), 'kernel')} for {fused}, {_counted(len(calls), 'ATen call')}",
+    ]
+    if choices:
+        faster = sum(choice.method is not None for choice in choices)
+        lines.append(f"{_counted(len(choices), 'tuned product')}, {faster} on a faster kernel")
+    names: dict[str, Counter[str]] = defaultdict(Counter)
+    for call in calls:
+        names[str(call.reason)][call.op.name] += 1
+    for graph in eager:
+        names[str(graph.reason)]["a whole graph"] += 1
+    commonest = sorted(names.items(), key=lambda item: -item[1].total())[:_REASONS_IN_SUMMARY]
+    lines += ["The commonest reasons not to fuse:"] if commonest else []
+    for reason, counts in commonest:
+        examples = ", ".join(name for name, _ in counts.most_common(_OPS_FOR_A_REASON))
+        more = " and others" if len(counts) > _OPS_FOR_A_REASON else ""
+        lines.append(f"  {counts.total()} because {reason}: {examples}{more}")
+    return lines
+
+
+def _products(choices: Sequence[ProductChoice]) -> list[str]:
+    lines = ["products"] if choices else []
+    for text in dict.fromkeys(map(str, choices)):
+        lines += [f"  {text}", *_by_line(one.op for one in choices if str(one) == text)]
+    return lines
+
+
 def _lines(decision: Decision) -> list[str]:
     if not isinstance(decision, CompiledGraph):
         return [str(decision)]
     kernels, calls = decision.kernels, decision.aten_calls
     tally = f"{_counted(len(kernels), 'kernel')}, {_counted(len(calls), 'ATen call')}"
+    tally += f", {_counted(len(decision.products), 'tuned product')}" if decision.products else ""
     lines = [f"{decision.role} graph: {tally}"]
     for kernel in kernels:
         lines += [f"  {kernel.name} fuses", *_by_line(kernel.ops)]

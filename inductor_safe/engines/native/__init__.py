@@ -26,6 +26,8 @@ class NativeEngine:
 
     def compile(self, graph: GraphModule, role: Role) -> NativeProgram:
         with plain_eager():
-            program = build_program(plan_graph(graph.graph, SELF_CHECK.variants), graph, role)
+            plan = plan_graph(graph.graph, SELF_CHECK.variants)
+            # Weights that get gradients are about to change.
+            program = build_program(plan, graph, role, self.freezing and role == "inference")
         log.debug("the %s graph's wrapper:\n%s", role, program.wrapper.source)
         return program

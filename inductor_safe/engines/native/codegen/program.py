@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import linecache
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from inductor_safe import environment
-from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op, Role, SourceLine
+from inductor_safe.compat.kernels import RecordFunctionFast, profiler_enabled
+from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op, Role
 from inductor_safe.engines.native.codegen import wrapper_names
 from inductor_safe.engines.native.codegen.library import load_kernels
 from inductor_safe.engines.native.codegen.wrapper import Wrapper, write_wrapper
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
+from inductor_safe.engines.native.products.launch import kernel_sources
 from inductor_safe.errors import BuildError
 
 
@@ -24,33 +28,52 @@ class NativeProgram:
         if machine not in (None, environment.fingerprint()):
             raise BuildError("this program was compiled for another torch, CPU or compiler")
         self.wrapper, self.decisions, self._machine = wrapper, decisions, environment.fingerprint()
-        names: dict[str, Any] = wrapper_names.namespace() | {"_constants": wrapper.constants}
-        names |= {f"_{name}": kernel for name, kernel in load_kernels(wrapper.kernels).items()}
         file = f"<inductor_safe {hashlib.sha256(wrapper.source.encode()).hexdigest()[:10]}>"
         linecache.cache[file] = (0, None, wrapper.source.splitlines(keepends=True), file)
-        exec(compile(wrapper.source, file, "exec"), names)
-        self.run = names["run"]
+        self._code = compile(wrapper.source, file, "exec")
+        # The product kernels are built now, so that no call waits for the compiler.
+        dtypes = dict.fromkeys(site.dtype for site in wrapper.sites.values())
+        products = (source for dtype in dtypes for source in kernel_sources(dtype))
+        self._kernels = load_kernels([*wrapper.kernels, *products])
+        self._run = self._bound_to(self._kernels)
+
+    def _bound_to(self, kernels: Mapping[str, Callable[..., bool]]) -> Callable[[list[Any]], Any]:
+        names: dict[str, Any] = wrapper_names.namespace()
+        names |= {"_constants": self.wrapper.constants, "_products": self.wrapper.sites}
+        names |= {f"_{name}": kernel for name, kernel in kernels.items()}
+        exec(self._code, names)
+        return names["run"]
+
+    @functools.cached_property
+    def _run_with_events(self) -> Callable[[list[Any]], Any]:
+        return self._bound_to(
+            {name: functools.partial(_as_event, name, run) for name, run in self._kernels.items()}
+        )
 
     def __call__(self, arguments: list[Any], /) -> Any:
-        return self.run(arguments)
+        return (self._run_with_events if profiler_enabled() else self._run)(arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeProgram, (self.wrapper, self.decisions, self._machine)
 
 
-def build_program(plan: Plan, module: GraphModule, role: Role) -> NativeProgram:
-    wrapper = write_wrapper(plan, module)
+def _as_event(name: str, kernel: Callable[..., bool], *arguments: Any) -> bool:
+    with RecordFunctionFast(name):
+        return kernel(*arguments)
+
+
+def build_program(
+    plan: Plan, module: GraphModule, role: Role, freezing: bool = False
+) -> NativeProgram:
+    wrapper = write_wrapper(plan, module, freezing)
     launches = (step for step in plan.steps if isinstance(step, KernelStep))
     kernels = tuple(
-        FusedKernel(source.name, tuple(map(_op, step.ops)))
+        FusedKernel(source.name, tuple(map(Op.of, step.ops)))
         for step, source in zip(launches, wrapper.kernels, strict=True)
     )
     calls = (step for step in plan.steps if isinstance(step, Node) and step in plan.reasons)
-    aten_calls = tuple(AtenCall(_op(node), plan.reasons[node]) for node in calls)
-    return NativeProgram(wrapper, CompiledGraph(role, kernels, aten_calls))
-
-
-def _op(node: Node) -> Op:
-    is_op = hasattr(node.target, "overloadpacket")
-    name = str(node.target) if is_op else getattr(node.target, "__name__", str(node.target))
-    return Op(name, SourceLine.of(node))
+    aten_calls = tuple(
+        AtenCall(Op.of(node), plan.reasons[node]) for node in calls if node.name not in wrapper.sites
+    )
+    products = tuple(site.op for site in wrapper.sites.values())
+    return NativeProgram(wrapper, CompiledGraph(role, kernels, aten_calls, products))

@@ -18,6 +18,8 @@ from inductor_safe.engines.native.codegen.grains import most_on_one_thread
 from inductor_safe.engines.native.codegen.kernel import KernelSource, generate
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.lowering.reuse import IN_PLACE_TWINS
+from inductor_safe.engines.native.products.sites import Site
+from inductor_safe.engines.native.products.spotting import Spotted, spot
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.sizes import hint
@@ -35,6 +37,7 @@ class Wrapper:
     source: str
     constants: list[Any]
     kernels: list[KernelSource]  # one for each kernel step
+    sites: dict[str, Site]  # `_products` in the source, by the names of their nodes
 
 
 @dataclass
@@ -74,12 +77,12 @@ class _SizePrinter(PythonPrinter):
         return self.names.get(symbol, symbol.name)
 
 
-def write_wrapper(plan: Plan, module: GraphModule) -> Wrapper:
-    return _WrapperWriter(plan, module).write()
+def write_wrapper(plan: Plan, module: GraphModule, freezing: bool = False) -> Wrapper:
+    return _WrapperWriter(plan, module, freezing).write()
 
 
 class _WrapperWriter:
-    def __init__(self, plan: Plan, module: GraphModule) -> None:
+    def __init__(self, plan: Plan, module: GraphModule, freezing: bool) -> None:
         self.plan, self.module, self.tensors = plan, module, plan.tensors
         self.symbols = {symbol: f"_{symbol}" for symbol in self.tensors.sources}
         self.printer = _SizePrinter(self.symbols)
@@ -87,6 +90,8 @@ class _WrapperWriter:
         self.kernels: list[KernelSource] = []
         self.functions: dict[str, str] = {}
         self.fallbacks: list[str] = []
+        self.freezing = freezing
+        self.sites: dict[str, Site] = {}
         self.run = _Function()
 
     def write(self) -> Wrapper:
@@ -99,6 +104,8 @@ class _WrapperWriter:
         for step in self.plan.steps:
             if isinstance(step, KernelStep):
                 self._launch(step)
+            elif product := spot(step, self.tensors, self.freezing):
+                self._multiply(step, product)
             else:
                 self._call(run, step)
         output = graph.output_node()
@@ -107,7 +114,7 @@ class _WrapperWriter:
         run.add([f"return {self._text(output.args[0])}"], output.all_input_nodes, [])
         header = [f"{name} = {function}" for function, name in self.functions.items()]
         lines = [*header, *self.fallbacks, "", "def run(_arguments):", *run.lines()]
-        return Wrapper("\n".join(lines) + "\n", self.constants, self.kernels)
+        return Wrapper("\n".join(lines) + "\n", self.constants, self.kernels, self.sites)
 
     def _size(self, size: Any) -> str:
         return str(size) if isinstance(size, int) else self.printer.doprint(size)
@@ -194,6 +201,15 @@ class _WrapperWriter:
         for operand in node.all_input_nodes:
             self._need(function, operand, by_op=not only_reads)
         function.add([f"{node.name} = {self._expression(node)}"], node.all_input_nodes, [node])
+
+    def _multiply(self, node: Node, product: Spotted) -> None:
+        operands = [*product.operands, product.owner]
+        reads = [operand for operand in operands if operand is not None]
+        for operand in reads:
+            self._need(self.run, operand, by_op=False)
+        call = f"_products[{node.name!r}]({', '.join(map(self._text, operands))})"
+        self.sites[node.name] = product.site
+        self.run.add([f"{node.name} = {call}"], reads, [node])
 
     def _need(self, function: _Function, node: Node, *, by_op: bool) -> None:
         """Make a constant or a view, unless it is there already."""

@@ -1,0 +1,128 @@
+"""Turns a method and an order into a plan that the kernels in products.h can run."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from inductor_safe import environment
+from inductor_safe.compat.kernels import memory_of_opaque
+from inductor_safe.engines.native.codegen.kernel import KernelSource
+from inductor_safe.engines.native.codegen.library import load_kernels
+from inductor_safe.engines.templates import filled
+from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
+from inductor_safe.engines.native.products.summation import Order, step_words
+from inductor_safe.ir.dtypes import CPP_TYPES, short_name
+
+_ROUTES = ("tiles", "dots", "sweeps", "pack only")  # as `Plan::Route`
+TILE_ROWS = 6
+# The panels that are packed at once are to stay in a core's second cache.
+_PANEL_BYTES = 192 * 1024
+# A thread is worth waking for this many multiplications.
+_SMALLEST_SHARE = 2**15
+_LARGEST_CACHE = 2**25
+_PARTS_OF_A_SHARE = 12
+_STREAM_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Method:
+    """One candidate. "packed by torch" is MKL's packed linear or oneDNN's packed convolution."""
+
+    route: Literal["tiles", "dots", "sweeps", "pack only", "packed by torch"] = "tiles"
+    turned: bool = False  # computes the transposed product
+    prepacked: bool = False
+
+    def __str__(self) -> str:
+        if self.route == "packed by torch":
+            return "torch's kernel on prepacked weights"
+        return f"our {self.route}" + (" on prepacked weights" if self.prepacked else "")
+
+
+def _source(name: str, function: str) -> KernelSource:
+    return KernelSource(name, "\n".join(filled("product", name=name, function=function)), (), ())
+
+
+def kernel_sources(dtype: torch.dtype) -> list[KernelSource]:
+    products = _source(f"products_{short_name(dtype)}", f"run<{CPP_TYPES[dtype]}>")
+    return [products, _source("evict", "evict")]
+
+
+def kernel_for(dtype: torch.dtype) -> Callable[..., bool]:
+    sources = kernel_sources(dtype)
+    return load_kernels(sources)[sources[0].name]
+
+
+def evict(tensor: Tensor) -> None:
+    """Drops a tensor from the CPU's caches, unless it is too large to stay there anyway."""
+    if tensor.is_mkldnn:
+        address, size = memory_of_opaque(tensor)
+    else:
+        address, size = tensor.data_ptr(), Placement.of(tensor).span * tensor.itemsize
+    if size <= _LARGEST_CACHE:
+        load_kernels([_source("evict", "evict")])["evict"](address, size)
+
+
+def panel_width() -> int:
+    return {64: 64, 32: 16}[environment.register_bytes()]
+
+
+def can_follow(method: Method, order: Order) -> bool:
+    in_lanes = order.lanes >= 4 and len(order.blocks) == 1 and order.bias != "start"
+    return method.route != "dots" or (in_lanes and order.blocks[0] >= order.head)
+
+
+class KernelPlan:
+    """`Plan` of product_plan.h. The caller passes its operands in the order of `geometry`."""
+
+    def __init__(
+        self, problem: Problem, geometry: Geometry, method: Method, order: Order, threads: int
+    ) -> None:
+        self._places: Tensor | None = problem.places() if problem.window else None
+        shares = max(1, min(threads, geometry.work // _SMALLEST_SHARE))
+        rounds = order.rounds(geometry.terms)
+        words = (
+            *(_ROUTES.index(method.route), *geometry.batch),
+            *(geometry.rows, geometry.columns, geometry.terms),
+            *(*geometry.left, *geometry.right, *geometry.bias, *geometry.out),
+            *(*_cuts(geometry, method, shares), method.prepacked),
+            *(order.head, order.lanes, rounds, order.fused, order.start),
+            problem.taps if problem.window else 0,
+            bool(problem.window and any(problem.window.padding)),
+            0 if self._places is None else self._places.data_ptr(),
+            *step_words(order, problem.taps, method.route == "dots"),
+        )
+        self._words = array("q", words)
+        self.address = self._words.buffer_info()[0]
+
+
+def _cuts(geometry: Geometry, method: Method, shares: int) -> tuple[int, int, int, int]:
+    """The parts of each matrix's rows and columns, the shares, and the panels packed at once."""
+    panels = math.ceil(geometry.columns / panel_width())
+    panel_bytes = 4 * geometry.terms * panel_width()
+    wanted = math.ceil((_PARTS_OF_A_SHARE * shares if shares > 1 else 1) / math.prod(geometry.batch))
+    least = math.ceil(shares / math.prod(geometry.batch))
+    # Weights that are read only once come fastest in long streams.
+    long_parts = max(1, min(wanted, 4 * geometry.terms * max(geometry.rows, geometry.columns) // _STREAM_BYTES) // least) * least
+    if method.route != "tiles":
+        return 1, long_parts if method.route == "dots" else least, shares, 1
+    if geometry.rows > geometry.columns and panels == 1:
+        return long_parts, 1, shares, 1
+    at_once = max(1, min(panels, _PANEL_BYTES // panel_bytes))
+    if geometry.rows > 2 * geometry.columns and panels * panel_bytes <= 8 * _PANEL_BYTES:
+        at_once = panels  # so that the large `left` is read only once
+    elif geometry.rows * geometry.terms * 4 <= _PANEL_BYTES and geometry.left.across == 1:
+        is_read_in_order = method.prepacked or geometry.right.across == 1
+        at_once = 1 if is_read_in_order else min(at_once, math.ceil(panels / wanted))
+    groups = math.ceil(panels / at_once)
+    if groups > 1:
+        groups = min(panels, math.ceil(groups / least) * least)
+    column_parts = min(groups, 8 * wanted)
+    row_parts = min(math.ceil(wanted / column_parts), math.ceil(geometry.rows / TILE_ROWS / 4))
+    return row_parts, column_parts, shares, math.ceil(panels / groups)

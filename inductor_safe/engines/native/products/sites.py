@@ -1,0 +1,127 @@
+"""One product of a graph, as its wrapper calls it: by the recipe for these operands, or by ATen."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_safe import environment
+from inductor_safe.compat import core, kernels
+from inductor_safe.decisions import Op, ProductChoice, record
+from inductor_safe.engines.native.codegen import pages
+from inductor_safe.engines.native.products import findings, tuner
+from inductor_safe.engines.native.products.problems import (
+    ALIGNMENT,
+    Placement,
+    Problem,
+    Window,
+    by_aten,
+)
+from inductor_safe.engines.native.products.recipes import Runner, runner
+from inductor_safe.engines.native.products.tuning import Finding
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_KEYS = 1024
+# With changing sizes, a shape is worth tuning only once it has come back.
+_CALLS_BEFORE_TUNING = 3
+
+_mkl_threads: Callable[[], int] = getattr(environment.libtorch(), "MKL_Get_Max_Threads", int)
+_first_process = os.getpid()
+
+
+def _switches() -> tuple[Any, ...]:
+    return (
+        core.get_mkldnn_enabled(),
+        kernels.get_nnpack_enabled(),
+        kernels.get_fp32_precision("mkldnn", "matmul"),
+        kernels.get_fp32_precision("mkldnn", "conv"),
+        _mkl_threads(),
+    )
+
+
+class Site:
+    def __init__(self, op: Op, dtype: torch.dtype, window: Window | None, is_static: bool) -> None:
+        self.op, self.dtype, self.window, self.is_static = op, dtype, window, is_static
+        self._known: dict[Any, tuple[Runner, str]] = {}
+        self._calls: Counter[Any] = Counter()
+        self._is_first_call = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Site, (self.op, self.dtype, self.window, self.is_static)
+
+    def __call__(
+        self, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None = None
+    ) -> Tensor:
+        """With freezing, `owner` is the graph's input that the weights are a view of."""
+        if type(left) not in _PLAIN or type(right) not in _PLAIN:
+            return by_aten(self.window, left, right, bias)
+        if bias is not None and type(bias) not in _PLAIN:
+            return by_aten(self.window, left, right, bias)
+        key = (
+            *(left.shape, left.stride(), left.data_ptr() % ALIGNMENT),
+            *(right.shape, right.stride(), right.data_ptr() % ALIGNMENT),
+            bias is not None and (bias.shape, bias.stride(), bias.data_ptr() % ALIGNMENT),
+            *(type(owner) is torch.nn.Parameter, torch.get_num_threads(), _switches(), os.getpid()),
+        )
+        known = self._known.get(key)
+        if known is None:
+            return self._learn(key, left, right, bias, owner)
+        run, name = known
+        if name and kernels.profiler_enabled():
+            with kernels.RecordFunctionFast(name):
+                result = run(left, right, bias, owner)
+        else:
+            result = run(left, right, bias, owner)
+        return by_aten(self.window, left, right, bias) if result is None else result
+
+    def _learn(
+        self, key: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
+    ) -> Tensor:
+        placements = (Placement.of(left), Placement.of(right))
+        shift = None if bias is None else Placement.of(bias)
+        problem = Problem(self.dtype, *placements, shift, self.window, *key[-4:-1])
+        is_first, self._is_first_call = self._is_first_call, False
+        if len(self._calls) + len(self._known) > _MOST_KEYS:
+            self._calls.clear()
+            self._known.clear()
+        # Eager may compute it without threads, and a forked child hangs if it starts OpenMP's.
+        is_forked = os.getpid() != _first_process and problem.threads > 1
+        finding = Finding(None, "the process was forked") if is_forked else findings.find(problem)
+        if finding is None:
+            result = by_aten(self.window, left, right, bias)  # any error is ATen's own
+            out = Placement.of(result)._replace(misalignment=0)
+            finding = tuner.without_tuning(problem, out)
+            if finding is None and is_first and self.is_static:
+                finding = tuner.TUNER.now(problem, out)
+            if finding is None:
+                self._calls[key] += 1
+                if self._calls[key] >= _CALLS_BEFORE_TUNING:
+                    tuner.TUNER.a_little(problem, out)
+                elif is_first:
+                    why = "it is tuned a little at a time, once its sizes have come back"
+                    record(ProductChoice(self.op, problem.name, None, why))
+                return result
+            del result
+        recipe = finding.recipe
+        self._known[key] = (runner(problem, recipe), problem.name) if recipe else (self._aten(problem), "")
+        record(ProductChoice(self.op, problem.name, recipe and str(recipe), finding.why))
+        return self(left, right, bias, owner)
+
+    def _aten(self, problem: Problem) -> Runner:
+        window, sizes = self.window, (*problem.left.sizes[:-1], problem.right.sizes[-1])
+        if window or torch.Size(sizes).numel() * self.dtype.itemsize < pages.FEWEST_BYTES:
+            return lambda left, right, bias, _: by_aten(window, left, right, bias)
+
+        # Given a contiguous `out`, these ops run the very code that they run on their own result.
+        def into_huge_pages(left: Tensor, right: Tensor, bias: Tensor | None, _: Any) -> Tensor:
+            out = pages.in_huge_pages(torch.empty(sizes, dtype=self.dtype, device="cpu"))
+            if bias is None:
+                return (torch.mm if len(sizes) == 2 else torch.bmm)(left, right, out=out)
+            return (torch.addmm if len(sizes) == 2 else torch.baddbmm)(bias, left, right, out=out)
+
+        return into_huge_pages
