@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from inductor_safe import decisions, settings
-from inductor_safe.decisions import CompiledGraph, Decision, EagerGraph, Op, ProductChoice, SourceLine
+from inductor_safe.decisions import (
+    CompiledGraph,
+    Decision,
+    EagerGraph,
+    Op,
+    ProductChoice,
+    SourceLine,
+)
 from inductor_safe.errors import SettingError
 from inductor_safe.verification.audit import OURS, find_backend
 from inductor_safe.verification.per_function import raise_own_error

@@ -17,6 +17,7 @@ from inductor_safe.engines.native.codegen import wrapper_names
 from inductor_safe.engines.native.codegen.library import load_kernels
 from inductor_safe.engines.native.codegen.wrapper import Wrapper, write_wrapper
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
+from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.launch import kernel_sources
 from inductor_safe.errors import BuildError
 
@@ -35,6 +36,9 @@ class NativeProgram:
         dtypes = dict.fromkeys(site.dtype for site in wrapper.sites.values())
         products = (source for dtype in dtypes for source in kernel_sources(dtype))
         self._kernels = load_kernels([*wrapper.kernels, *products])
+        findings = Findings(self._machine)
+        for site in wrapper.sites.values():
+            site.findings = findings
         self._run = self._bound_to(self._kernels)
 
     def _bound_to(self, kernels: Mapping[str, Callable[..., bool]]) -> Callable[[list[Any]], Any]:
@@ -73,7 +77,9 @@ def build_program(
     )
     calls = (step for step in plan.steps if isinstance(step, Node) and step in plan.reasons)
     aten_calls = tuple(
-        AtenCall(Op.of(node), plan.reasons[node]) for node in calls if node.name not in wrapper.sites
+        AtenCall(Op.of(node), plan.reasons[node])
+        for node in calls
+        if node.name not in wrapper.sites
     )
     products = tuple(site.op for site in wrapper.sites.values())
     return NativeProgram(wrapper, CompiledGraph(role, kernels, aten_calls, products))

@@ -22,36 +22,35 @@ _FORMAT = 1
 # The libraries behind eager's products read these when they choose a kernel or a team.
 _VARIABLES = ("MKL_", "DNNL_", "ONEDNN_", "OPENBLAS_", "OMP_THREAD_", "OMP_DYNAMIC", "LD_PRELOAD")
 
-_in_memory: dict[tuple[Path, Problem], Finding] = {}
+_in_memory: dict[tuple[Path, str], dict[Problem, Finding]] = {}
 
 
-def _path(folder: Path, problem: Problem) -> Path:
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
-    key = repr((_FORMAT, environment.fingerprint(), variables, problem))
-    return folder / "products" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+class Findings:
+    """Those that hold for one fingerprint of the machine."""
 
+    def __init__(self, machine: str) -> None:
+        variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+        self._folder = environment.cache_dir() / "products"
+        self._prefix = repr((_FORMAT, machine, variables))
+        self._known = _in_memory.setdefault((self._folder, self._prefix), {})
 
-def find(problem: Problem) -> Finding | None:
-    folder = environment.cache_dir()
-    if (folder, problem) not in _in_memory:
-        content = read_sealed(_path(folder, problem))
-        if content is None:
-            return None
-        stored = json.loads(content)
-        recipe = stored["recipe"] and _recipe(stored["recipe"])
-        _in_memory[folder, problem] = Finding(recipe, stored["why"])
-    return _in_memory[folder, problem]
+    def _path(self, problem: Problem) -> Path:
+        digest = hashlib.sha256(f"{self._prefix} {problem}".encode())
+        return self._folder / f"{digest.hexdigest()[:32]}.json"
 
+    def find(self, problem: Problem) -> Finding | None:
+        if problem not in self._known and (content := read_sealed(self._path(problem))):
+            stored = json.loads(content)
+            recipe = stored["recipe"] and _recipe(stored["recipe"])
+            self._known[problem] = Finding(recipe, stored["why"])
+        return self._known.get(problem)
 
-def keep(problem: Problem, finding: Finding) -> None:
-    folder = environment.cache_dir()
-    _in_memory[folder, problem] = finding
-    path = _path(folder, problem)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_sealed(path, json.dumps(dataclasses.asdict(finding)).encode())
-    except OSError as error:  # the cache of kernels has warned of such a folder already
-        log.debug("%s was not written: %s", path, error)
+    def keep(self, problem: Problem, finding: Finding) -> None:
+        self._known[problem] = finding
+        try:
+            write_sealed(self._path(problem), json.dumps(dataclasses.asdict(finding)).encode())
+        except OSError as error:  # the cache of kernels has warned of such a folder already
+            log.debug("what was found for %s is not kept: %s", problem.name, error)
 
 
 def _tuples(value: Any) -> Any:

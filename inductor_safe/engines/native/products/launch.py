@@ -15,9 +15,9 @@ from inductor_safe import environment
 from inductor_safe.compat.kernels import memory_of_opaque
 from inductor_safe.engines.native.codegen.kernel import KernelSource
 from inductor_safe.engines.native.codegen.library import load_kernels
-from inductor_safe.engines.templates import filled
 from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
 from inductor_safe.engines.native.products.summation import Order, step_words
+from inductor_safe.engines.templates import filled
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 
 _ROUTES = ("tiles", "dots", "sweeps", "pack only")  # as `Plan::Route`
@@ -106,10 +106,19 @@ def _cuts(geometry: Geometry, method: Method, shares: int) -> tuple[int, int, in
     """The parts of each matrix's rows and columns, the shares, and the panels packed at once."""
     panels = math.ceil(geometry.columns / panel_width())
     panel_bytes = 4 * geometry.terms * panel_width()
-    wanted = math.ceil((_PARTS_OF_A_SHARE * shares if shares > 1 else 1) / math.prod(geometry.batch))
+    wanted = math.ceil(
+        (_PARTS_OF_A_SHARE * shares if shares > 1 else 1) / math.prod(geometry.batch)
+    )
     least = math.ceil(shares / math.prod(geometry.batch))
     # Weights that are read only once come fastest in long streams.
-    long_parts = max(1, min(wanted, 4 * geometry.terms * max(geometry.rows, geometry.columns) // _STREAM_BYTES) // least) * least
+    long_parts = (
+        max(
+            1,
+            min(wanted, 4 * geometry.terms * max(geometry.rows, geometry.columns) // _STREAM_BYTES)
+            // least,
+        )
+        * least
+    )
     if method.route != "tiles":
         return 1, long_parts if method.route == "dots" else least, shares, 1
     if geometry.rows > geometry.columns and panels == 1:

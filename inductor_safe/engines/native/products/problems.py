@@ -40,9 +40,10 @@ class Placement(NamedTuple):
         return False
 
     def new(self, dtype: torch.dtype) -> Tensor:
-        memory = torch.empty(self.span + ALIGNMENT, dtype=dtype, device="cpu")
-        offset = (self.misalignment - memory.data_ptr()) % ALIGNMENT // dtype.itemsize
-        return memory.as_strided(self.sizes, self.strides, offset)
+        """Weights that are mapped from a file may start at any byte."""
+        memory = torch.UntypedStorage(self.span * dtype.itemsize + ALIGNMENT, device="cpu")
+        shifted = memory[(self.misalignment - memory.data_ptr()) % ALIGNMENT :]
+        return torch.empty(0, dtype=dtype, device="cpu").set_(shifted, 0, self.sizes, self.strides)
 
 
 class Strides(NamedTuple):
@@ -150,8 +151,8 @@ class Problem:
     def obstacle(self) -> str | None:
         """Why neither the kernels nor the probes can take these operands."""
         placements = [side for side in (self.left, self.right, self.bias) if side]
-        if any(0 in side.sizes or side.misalignment % self.dtype.itemsize for side in placements):
-            return "an operand is empty or misaligned"
+        if any(0 in side.sizes for side in placements):
+            return "an operand is empty"
         batch_dims = 0 if self.window else len(self.left.sizes) - 2
         if self.left.overlaps(batch_dims) or self.right.overlaps(batch_dims):
             return "an operand's elements share memory"
@@ -183,7 +184,9 @@ class Problem:
         terms, columns = channels * self.taps, math.prod(out.sizes[2:])
         image, channel = self.right.strides[:2]
         bias = self.bias.strides[0] if self.bias else 0
-        pixel = next((out.strides[d] for d in range(len(out.sizes) - 1, 1, -1) if out.sizes[d] > 1), 1)
+        pixel = next(
+            (out.strides[d] for d in range(len(out.sizes) - 1, 1, -1) if out.sizes[d] > 1), 1
+        )
         return Geometry(
             (out.sizes[0], window.groups),
             rows,
@@ -197,7 +200,9 @@ class Problem:
 
     def places(self) -> Tensor:
         assert self.window
-        return _places(self.right.sizes[2:], self.right.strides[2:], self.left.sizes[2:], self.window)
+        return _places(
+            self.right.sizes[2:], self.right.strides[2:], self.left.sizes[2:], self.window
+        )
 
 
 _SPARE_PLACES = 16  # the kernels read whole vectors of them

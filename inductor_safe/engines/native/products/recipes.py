@@ -144,14 +144,20 @@ def _packed_by_torch(problem: Problem) -> Runner:
         weights = frozen.packed(owner, right, form, pack)
         return kernels.linear_by_mkl(left, weights, right.t(), bias)
 
-    def convolution(left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None) -> Tensor:
+    def convolution(
+        left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
+    ) -> Tensor:
         assert owner is not None and window is not None
         options = (window.padding, window.stride, window.dilation, window.groups)
-        weights = frozen.packed(owner, left, form, functools.partial(_blocked, options, right.shape))
+        weights = frozen.packed(
+            owner, left, form, functools.partial(_blocked, options, right.shape)
+        )
         return torch.mkldnn_convolution(right, weights, bias, *options)
 
     return convolution if window else linear
 
 
 def _blocked(options: tuple[object, ...], sizes: torch.Size, weights: Tensor) -> Tensor:
-    return torch.ops.aten.mkldnn_reorder_conv2d_weight(weights.detach().to_mkldnn(), *options, sizes)
+    return torch.ops.aten.mkldnn_reorder_conv2d_weight(
+        weights.detach().to_mkldnn(), *options, sizes
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,8 @@ from inductor_safe import environment
 from inductor_safe.compat import core, kernels
 from inductor_safe.decisions import Op, ProductChoice, record
 from inductor_safe.engines.native.codegen import pages
-from inductor_safe.engines.native.products import findings, tuner
+from inductor_safe.engines.native.products import tuner
+from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.problems import (
     ALIGNMENT,
     Placement,
@@ -23,7 +23,6 @@ from inductor_safe.engines.native.products.problems import (
     by_aten,
 )
 from inductor_safe.engines.native.products.recipes import Runner, runner
-from inductor_safe.engines.native.products.tuning import Finding
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MOST_KEYS = 1024
@@ -31,7 +30,6 @@ _MOST_KEYS = 1024
 _CALLS_BEFORE_TUNING = 3
 
 _mkl_threads: Callable[[], int] = getattr(environment.libtorch(), "MKL_Get_Max_Threads", int)
-_first_process = os.getpid()
 
 
 def _switches() -> tuple[Any, ...]:
@@ -45,6 +43,8 @@ def _switches() -> tuple[Any, ...]:
 
 
 class Site:
+    findings: Findings  # set by the program, whenever it is loaded
+
     def __init__(self, op: Op, dtype: torch.dtype, window: Window | None, is_static: bool) -> None:
         self.op, self.dtype, self.window, self.is_static = op, dtype, window, is_static
         self._known: dict[Any, tuple[Runner, str]] = {}
@@ -66,7 +66,7 @@ class Site:
             *(left.shape, left.stride(), left.data_ptr() % ALIGNMENT),
             *(right.shape, right.stride(), right.data_ptr() % ALIGNMENT),
             bias is not None and (bias.shape, bias.stride(), bias.data_ptr() % ALIGNMENT),
-            *(type(owner) is torch.nn.Parameter, torch.get_num_threads(), _switches(), os.getpid()),
+            *(type(owner) is torch.nn.Parameter, torch.get_num_threads(), _switches()),
         )
         known = self._known.get(key)
         if known is None:
@@ -82,34 +82,36 @@ class Site:
     def _learn(
         self, key: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
     ) -> Tensor:
-        placements = (Placement.of(left), Placement.of(right))
-        shift = None if bias is None else Placement.of(bias)
-        problem = Problem(self.dtype, *placements, shift, self.window, *key[-4:-1])
         is_first, self._is_first_call = self._is_first_call, False
         if len(self._calls) + len(self._known) > _MOST_KEYS:
             self._calls.clear()
             self._known.clear()
-        # Eager may compute it without threads, and a forked child hangs if it starts OpenMP's.
-        is_forked = os.getpid() != _first_process and problem.threads > 1
-        finding = Finding(None, "the process was forked") if is_forked else findings.find(problem)
+        self._calls[key] += 1
+        if not is_first and self._calls[key] < _CALLS_BEFORE_TUNING:
+            return by_aten(self.window, left, right, bias)
+        placements = (Placement.of(left), Placement.of(right))
+        shift = None if bias is None else Placement.of(bias)
+        problem = Problem(self.dtype, *placements, shift, self.window, *key[-3:])
+        finding = self.findings.find(problem)
         if finding is None:
             result = by_aten(self.window, left, right, bias)  # any error is ATen's own
             out = Placement.of(result)._replace(misalignment=0)
             finding = tuner.without_tuning(problem, out)
             if finding is None and is_first and self.is_static:
-                finding = tuner.TUNER.now(problem, out)
+                finding = tuner.TUNER.now(problem, out, self.findings)
             if finding is None:
-                self._calls[key] += 1
-                if self._calls[key] >= _CALLS_BEFORE_TUNING:
-                    tuner.TUNER.a_little(problem, out)
-                elif is_first:
+                if is_first:
                     why = "it is tuned a little at a time, once its sizes have come back"
                     record(ProductChoice(self.op, problem.name, None, why))
+                else:
+                    tuner.TUNER.a_little(problem, out, self.findings)
                 return result
             del result
-        recipe = finding.recipe
-        self._known[key] = (runner(problem, recipe), problem.name) if recipe else (self._aten(problem), "")
-        record(ProductChoice(self.op, problem.name, recipe and str(recipe), finding.why))
+        if recipe := finding.recipe:
+            self._known[key] = runner(problem, recipe), problem.name
+        else:
+            self._known[key] = self._aten(problem), ""
+        record(ProductChoice(self.op, problem.name, str(recipe) if recipe else None, finding.why))
         return self(left, right, bias, owner)
 
     def _aten(self, problem: Problem) -> Runner:

@@ -153,7 +153,10 @@ def _folding(lanes: int, fold: tuple[int, ...] | None) -> list[tuple[int, int]]:
     if fold is None:
         return [(lane, int(lane > 0)) for lane in range(lanes)]
     return [
-        (sum((turn >> k & 1) << bit for k, bit in enumerate(fold)), (turn ^ turn + 1).bit_length() - 1)
+        (
+            sum((turn >> k & 1) << bit for k, bit in enumerate(fold)),
+            (turn ^ turn + 1).bit_length() - 1,
+        )
         for turn in range(lanes)
     ]
 
@@ -231,7 +234,9 @@ def _cut(terms: int, length: int) -> tuple[int, ...]:
 
 
 def _blockings(terms: int, threads: int) -> Iterator[tuple[int, ...]]:
-    lengths = sorted(range(16, min(terms, _LONGEST_BLOCK + 1), 8), key=lambda n: -(n & -n & 127 or 128))
+    lengths = sorted(
+        range(16, min(terms, _LONGEST_BLOCK + 1), 8), key=lambda n: -(n & -n & 127 or 128)
+    )
     seen = set()
     for blocks in itertools.chain(
         [(terms,), _cut(terms, -(-terms // 2)), _cut(terms, 192)],

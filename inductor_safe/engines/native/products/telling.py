@@ -58,17 +58,24 @@ class Telling:
         """The three values lie far apart, so that a sample can make a product leave the range."""
         problem, taps = self._problem, self._problem.taps
         kinds = (self._uniform(self._terms // taps) * 3).long()
+        kinds[-1] = 1  # so that a sample can make the last product vanish
         far = 1 if problem.dtype == torch.float16 else 2.0**40
         scales = torch.tensor([1, 1 / far, far], dtype=torch.float32, device="cpu")
         by_term = ((1 + self._uniform(3)) / 2 * scales)[kinds]
-        self._kinds, self._scales = kinds.repeat_interleave(taps), scales[kinds].repeat_interleave(taps)
+        self._kinds, self._scales = (
+            kinds.repeat_interleave(taps),
+            scales[kinds].repeat_interleave(taps),
+        )
         self._groups = self._kinds * taps + torch.arange(self._terms, device="cpu") % taps
         right = _unexpanded(self.right)
         if problem.window:
             by_term = by_term.repeat(problem.window.groups).view(-1, *[1] * (right.dim() - 2))
             by_column = self._uniform(len(right), 1, *right.shape[2:])
         else:
-            by_term, by_column = by_term[:, None], self._uniform(*right.shape[:-2], 1, right.shape[-1])
+            by_term, by_column = (
+                by_term[:, None],
+                self._uniform(*right.shape[:-2], 1, right.shape[-1]),
+            )
         by_column = (1 + by_column) / 4.01
         torch.mul(by_term.to(problem.dtype), by_column.to(problem.dtype), out=right)
 
@@ -95,7 +102,9 @@ class Telling:
         # Which turns have a partner is the same in every row.
         _, sizes = groups.unique(return_counts=True)
         ends = sizes.cumsum(0)
-        is_second = (torch.arange(len(places), device="cpu") - (ends - sizes).repeat_interleave(sizes)) % 2 == 1
+        is_second = (
+            torch.arange(len(places), device="cpu") - (ends - sizes).repeat_interleave(sizes)
+        ) % 2 == 1
         values = torch.where(is_second, -values.roll(1, 1), values)
         values[:, ends[sizes % 2 == 1] - 1] *= 2.0**-18
         return values.new_zeros(count, terms).scatter_(1, places[turns], values)
@@ -106,7 +115,11 @@ class Telling:
         for k, width in enumerate(_END_WIDTHS):
             if k % 2 == turn % 2:
                 yield self._sample(self._cancelling(width), "small")
-        yield self._sample(self._signed(self._count, self._terms) * (self._uniform(self._count, self._terms) < 0.5), "plain")
+        yield self._sample(
+            self._signed(self._count, self._terms)
+            * (self._uniform(self._count, self._terms) < 0.5),
+            "plain",
+        )
 
     def _special(self) -> Iterator[Sample]:
         sizes, dtype = (self._count, self._terms), self._problem.dtype
@@ -117,6 +130,15 @@ class Telling:
         # Products that round to -0 show which chains started from +0: all, or a few of them.
         vanishing = torch.where(self._kinds == 1, -smallest, zeros)
         yield Sample(vanishing.to(dtype), "minus zero")
+        if dtype == torch.bfloat16:
+            # Its products are exact, so only those out of range show where FMA is used.
+            is_early = torch.arange(self._terms, device="cpu") < self._terms // 2
+            yield Sample(torch.where(is_early, vanishing, zeros).to(dtype), "minus zero")
+            overflowing = torch.where(is_early, 2.0**100, -(2.0**100)) * (self._kinds == 2)
+            yield Sample((overflowing + zeros).to(dtype), "plain")
+            last = zeros.clone()
+            last[:, -1] = -smallest
+            yield Sample(last.to(dtype), "minus zero")
         few = self._uniform(*sizes) * self._terms < 12
         mixed = torch.where(few, vanishing, zeros)
         denormal = self._signed(*sizes) * limits.smallest_normal / 4 * (self._kinds != 2)

@@ -6,12 +6,14 @@ import math
 import os
 import threading
 import time
+from typing import NamedTuple
 
 import torch
 
+from inductor_safe import environment
 from inductor_safe.common.plain_eager import flushes_denormals, plain_eager
 from inductor_safe.decisions import log
-from inductor_safe.engines.native.products import findings
+from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.problems import Placement, Problem
 from inductor_safe.engines.native.products.tuning import Finding, Pausing, tune
 
@@ -30,30 +32,61 @@ def is_worth_tuning(work: int, larger_operand: int) -> bool:
 def without_tuning(problem: Problem, out: Placement) -> Finding | None:
     if why := problem.obstacle():
         return Finding(None, why)
+    if environment.has_routine("omp_get_dynamic") and environment.libtorch().omp_get_dynamic():
+        return Finding(None, "OpenMP chooses its team by the load, and eager's order may follow it")
     work = problem.geometry(out).work
-    if not is_worth_tuning(work, max(math.prod(problem.left.sizes), math.prod(problem.right.sizes))):
+    if not is_worth_tuning(
+        work, max(math.prod(problem.left.sizes), math.prod(problem.right.sizes))
+    ):
         return Finding(None, "it is too small to gain from tuning")
-    largest = max(problem.left.span, problem.right.span, out.span, problem.taps * out.span // out.sizes[0] // out.sizes[1])
+    largest = max(
+        problem.left.span,
+        problem.right.span,
+        out.span,
+        problem.taps * out.span // out.sizes[0] // out.sizes[1],
+    )
     if work > _MOST_MULTIPLICATIONS[problem.dtype.itemsize] or largest > _MOST_ELEMENTS:
         return Finding(None, "it is too large to tune")
     return None
+
+
+class Job(NamedTuple):
+    problem: Problem
+    findings: Findings
+    work: Pausing[Finding]
+
+    def run_until(self, deadline: float) -> Finding | None:
+        with torch.inference_mode(False), plain_eager():
+            try:
+                next(self.work)
+                while time.perf_counter() < deadline:
+                    next(self.work)
+            except StopIteration as done:
+                log.debug("tuned %s: %s", self.problem.name, done.value)
+                self.findings.keep(self.problem, done.value)
+                return done.value
+        return None
 
 
 class Tuner:
     """One problem is tuned at a time, since timings disturb each other and probes take memory."""
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self._lock = threading.Lock()
-        self._under_way: tuple[Problem, Pausing[Finding]] | None = None
+        self._under_way: Job | None = None
         self._credit, self._credited_at = 0.0, time.perf_counter()
 
-    def now(self, problem: Problem, out: Placement) -> Finding | None:
+    def now(self, problem: Problem, out: Placement, findings: Findings) -> Finding | None:
         if flushes_denormals():
             return None
         with self._lock:
-            return findings.find(problem) or self._advance(problem, tune(problem, out), float("inf"))
+            job = Job(problem, findings, tune(problem, out))
+            return findings.find(problem) or job.run_until(math.inf)
 
-    def a_little(self, problem: Problem, out: Placement) -> None:
+    def a_little(self, problem: Problem, out: Placement, findings: Findings) -> None:
         """Works on the problem that is under way, or else starts on this one. Never waits."""
         if flushes_denormals() or not self._lock.acquire(blocking=False):
             return
@@ -63,29 +96,17 @@ class Tuner:
             self._credited_at = start
             if self._credit <= 0:
                 return
+            job, self._under_way = self._under_way, None
             # Probes that ran under other settings than their problem's would prove nothing.
-            begun, self._under_way = self._under_way, None
-            if not begun or (begun[0].threads, begun[0].switches) != (problem.threads, problem.switches):
-                begun = problem, tune(problem, out)
-            if self._advance(*begun, start + self._credit) is None:
-                self._under_way = begun
+            settings = (problem.threads, problem.switches)
+            if job is None or (job.problem.threads, job.problem.switches) != settings:
+                job = Job(problem, findings, tune(problem, out))
+            if job.run_until(start + self._credit) is None:
+                self._under_way = job
             self._credit -= time.perf_counter() - start
         finally:
             self._lock.release()
 
-    @staticmethod
-    def _advance(problem: Problem, work: Pausing[Finding], deadline: float) -> Finding | None:
-        with torch.inference_mode(False), plain_eager():
-            try:
-                next(work)
-                while time.perf_counter() < deadline:
-                    next(work)
-            except StopIteration as done:
-                log.debug("tuned %s: %s", problem.name, done.value)
-                findings.keep(problem, done.value)
-                return done.value
-        return None
-
 
 TUNER = Tuner()
-os.register_at_fork(after_in_child=TUNER.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=TUNER.forget)  # another thread may have held the lock

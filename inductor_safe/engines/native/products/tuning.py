@@ -18,7 +18,13 @@ from torch import Tensor
 
 from inductor_safe.common import bits
 from inductor_safe.engines.native.products import frozen, summation
-from inductor_safe.engines.native.products.launch import KernelPlan, Method, can_follow, evict, kernel_for
+from inductor_safe.engines.native.products.launch import (
+    KernelPlan,
+    Method,
+    can_follow,
+    evict,
+    kernel_for,
+)
 from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle, by_aten
 from inductor_safe.engines.native.products.recipes import Recipe, Runner, candidates, runner
 from inductor_safe.engines.native.products.summation import Order
@@ -44,9 +50,8 @@ class Finding:
 def tune(problem: Problem, out: Placement) -> Pausing[Finding]:
     bench = ProductBench(problem, out)
     yield
-    corner = Rectangle(0, 1, 0, min(4, bench.geometry.columns))
     # The shape of the sum decides the speed, and two samples show it. So a loser costs little.
-    rough = yield from bench.identify(corner, roughly=True)
+    rough = yield from bench.identify(bench.corner, roughly=True)
     recipes = list(candidates(problem, out, rough))
     unknown = Finding(None, "no order that we know gives eager's bits")
     if not recipes:
@@ -60,7 +65,7 @@ def tune(problem: Problem, out: Placement) -> Pausing[Finding]:
     for timed in winners:
         if timed.order and has_failed:
             continue  # our methods share their order
-        recipe = yield from bench.made_exact(timed, corner)
+        recipe = yield from bench.made_exact(timed)
         has_failed = has_failed or (timed.order is not None and recipe is None)
         if recipe is None:
             continue
@@ -75,6 +80,7 @@ class ProductBench:
     def __init__(self, problem: Problem, out: Placement) -> None:
         self.problem, self.out, self.geometry = problem, out, problem.geometry(out)
         self.operands = Telling(problem, self.geometry)
+        self.corner = Rectangle(0, 1, 0, min(4, self.geometry.columns))
         self._kernel = kernel_for(problem.dtype)
         self._scratch = out.new(problem.dtype)
         self._expected: dict[int, Tensor] = {}
@@ -147,7 +153,10 @@ class ProductBench:
                 if index not in filled:
                     filled.clear()
                     bias = operands.fill_row(operands.samples[index], part.row)
-                    filled[index] = operands.left.contiguous() if problem.window else operands.left, bias
+                    filled[index] = (
+                        operands.left.contiguous() if problem.window else operands.left,
+                        bias,
+                    )
                 left, bias = filled[index]
                 # A call that the kernel declines is ATen's, so it cannot differ.
                 ran = self._kernel(plan.address, left, operands.right, bias, self._scratch)
@@ -157,10 +166,10 @@ class ProductBench:
 
         return agrees
 
-    def made_exact(self, recipe: Recipe, corner: Rectangle) -> Pausing[Recipe | None]:
+    def made_exact(self, recipe: Recipe) -> Pausing[Recipe | None]:
         """`recipe`, with the orders that it needs to give eager's bits on every sample."""
         if recipe.order:
-            order = yield from self.identify(corner)
+            order = yield from self.identify(self.corner)
             if order is None or not can_follow(recipe.method, order):
                 return None
             recipe = replace(recipe, order=order)
@@ -171,7 +180,9 @@ class ProductBench:
                 part.cut(wrong).fill_(False)
                 if recipe.order is None or len(patches) == _MOST_PATCHES:
                     return None
-                order = yield from self.identify(part._replace(rows=1, columns=min(4, part.columns)))
+                order = yield from self.identify(
+                    part._replace(rows=1, columns=min(4, part.columns))
+                )
                 if order is None or (part, order) in patches:
                     return None
                 patches.append((part, order))
@@ -203,7 +214,11 @@ class ProductBench:
         window, owner = self.problem.window, self._owner()
         runners.append(lambda left, right, bias, _: by_aten(window, left, right, bias))
         least = [math.inf] * len(runners)
-        operands = (self.operands.left, self.operands.right, self.operands.fill(self.operands.samples[0]))
+        operands = (
+            self.operands.left,
+            self.operands.right,
+            self.operands.fill(self.operands.samples[0]),
+        )
         # In a model the weights come from memory, and the other operand from the last op.
         weights = owner if window else max(operands[1::-1], key=Tensor.numel)
         for turn in range(8):
@@ -229,5 +244,7 @@ def _spelled(values: Tensor) -> str:
 def _first_rectangle(wrong: Tensor) -> Rectangle:
     row = int(wrong.any(1).byte().argmax())
     column = int(wrong[row].byte().argmax())
-    rows, columns = (int(line.cumprod(0).sum()) for line in (wrong[row:, column], wrong[row, column:]))
+    rows, columns = (
+        int(line.cumprod(0).sum()) for line in (wrong[row:, column], wrong[row, column:])
+    )
     return Rectangle(row, rows, column, columns)

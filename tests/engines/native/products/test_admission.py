@@ -1,0 +1,155 @@
+"""Only a candidate with eager's order gets in. Where eager is planted, the CPU does not matter."""
+
+import ctypes
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from inductor_safe import environment
+from inductor_safe.common.bits import same_bits
+from inductor_safe.engines.native.codegen import toolchain
+from inductor_safe.engines.native.products import launch, recipes, tuning
+from inductor_safe.engines.native.products.launch import Method
+from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle
+from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
+from inductor_safe.engines.native.products.summation import FROM_MINUS_ZERO, Order
+from tools import sweep_products
+from tools.sweep_products import finished, operands
+
+pytestmark = pytest.mark.skipif(environment.register_bytes() < 32, reason="the kernels need AVX2")
+
+TERMS = 203
+LANES = Order((TERMS,), lanes=8, fold=(2, 1, 0), bias="end")
+RIVALS = {
+    "tail in the lanes": replace(LANES, tail="lanes"),
+    "tail in lane 0": replace(LANES, tail="lane 0"),
+    "a head": replace(LANES, head=1),
+    "another fold": replace(LANES, fold=(2, 0, 1)),
+    "the bias first": replace(LANES, bias="start"),
+    "a start from -0": replace(LANES, start=FROM_MINUS_ZERO),
+    "a last +0": replace(LANES, ends_with_zero=True),
+    "no FMA": replace(LANES, fused=False),
+    "no FMA in the tail": replace(LANES, tail_fused=False),
+}
+# In float16 no product is rounded, none underflows, and so no chain ever holds -0.
+SAME_IN_FLOAT16 = ("no FMA", "no FMA in the tail", "a last +0")
+
+
+def linear(dtype, rows=5, columns=37, is_linear=True):
+    right = Placement((TERMS, columns), (1, TERMS) if is_linear else (columns, 1), 0)
+    left, bias = Placement((rows, TERMS), (TERMS, 1), 0), Placement((columns,), (1,), 0)
+    problem = Problem(dtype, left, right, bias, None, True, torch.get_num_threads(), ())
+    return problem, Placement((rows, columns), (columns, 1), 0)
+
+
+def plant_eager(monkeypatch, problem, recipe):
+    run = runner(problem, recipe)
+    monkeypatch.setattr(tuning, "by_aten", lambda _, *given: run(*given, None))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_candidate_with_another_order_is_refused(monkeypatch, dtype, rows):
+    problem, out = linear(dtype, rows)
+    plant_eager(monkeypatch, problem, Recipe(out, Method(), LANES))
+    bench = tuning.ProductBench(problem, out)
+
+    def wrong(recipe):
+        return finished(bench.wrong_results(runner(problem, recipe)))
+
+    assert not wrong(Recipe(out, Method("dots"), LANES)).any()
+    last = Rectangle(rows - 1, 1, 36, 1)
+    for name, rival in RIVALS.items():
+        if dtype == torch.float16 and name in SAME_IN_FLOAT16:
+            continue
+        assert wrong(Recipe(out, Method(), rival)).any(), name
+        in_one_result = wrong(Recipe(out, Method(), LANES, ((last, rival),)))
+        assert in_one_result.nonzero().tolist() == [[rows - 1, 36]], name
+
+
+def written_out(left, right, bias):
+    """Three terms, then four lanes folded in halves, no FMA, and the bias last."""
+    terms = list((left.float().t()[:, :, None] * right.float()[:, None]).unbind())
+    lanes = [sum(terms[:3]), 0, 0, 0]
+    for k, term in enumerate(terms[3:]):
+        lanes[k % 4] = lanes[k % 4] + term
+    return (((lanes[0] + lanes[2]) + (lanes[1] + lanes[3])) + bias.float()).to(left.dtype)
+
+
+def check_every_route(dtype):
+    order = Order((TERMS,), 4, 3, (1, 0), fused=False, tail_fused=False, bias="end")
+    routes = set()
+    for rows, columns, is_linear in [
+        (1, 70, True),
+        (3, 37, False),
+        (20, 101, True),
+        (101, 9, False),
+    ]:
+        problem, out = linear(dtype, rows, columns, is_linear)
+        given = operands(problem, "wide")
+        for recipe in (recipe for recipe in candidates(problem, out, order) if recipe.order):
+            assert same_bits(runner(problem, recipe)(*given, given[1]), written_out(*given)), recipe
+            routes.add(recipe.method.route)
+    assert routes == {"tiles", "dots", "sweeps"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_every_route_follows_its_order(dtype):
+    check_every_route(dtype)
+
+
+def test_the_logic_of_the_widest_vectors(monkeypatch):
+    flags = toolchain.flags()
+    monkeypatch.setattr(toolchain, "flags", lambda: [*flags, "-DSAFE_VECTOR_BYTES=64", "-O1"])
+    for module in (launch, recipes):
+        monkeypatch.setattr(module, "panel_width", lambda: 64)
+    check_every_route(torch.float32)
+
+
+def test_other_orders_at_the_edges_are_found_and_followed(monkeypatch):
+    problem, out = linear(torch.float32)
+    chain = Order((100, 103), bias="first block")
+    edges = ((Rectangle(0, 5, 34, 3), LANES), (Rectangle(4, 1, 0, 34), RIVALS["tail in lane 0"]))
+    eager = Recipe(out, Method(), replace(chain, blocks=(102, 101)), edges)
+    plant_eager(monkeypatch, problem, eager)
+    found = finished(tuning.ProductBench(problem, out).made_exact(Recipe(out, Method(), chain)))
+    given = operands(problem, "wide")
+    assert same_bits(runner(problem, found)(*given, None), runner(problem, eager)(*given, None))
+
+
+def test_an_unknown_order_is_left_to_aten(monkeypatch):
+    problem, out = linear(torch.float32)
+    rounded_once = lambda _, a, b, bias: (a.double() @ b.double() + bias).float()  # noqa: E731
+    monkeypatch.setattr(tuning, "by_aten", rounded_once)
+    finding = finished(tuning.tune(problem, out))
+    assert finding == tuning.Finding(None, "no order that we know gives eager's bits")
+
+
+def test_a_slice_of_the_sweep(capsys):
+    assert sweep_products.main(["--products", "25", "--convolutions", "8"]) == 0
+    assert all("our " in line for line in capsys.readouterr().out.splitlines())
+
+
+def test_the_sweep_reports_a_fault(monkeypatch):
+    problem, out = linear(torch.float32)
+    backwards = Recipe(out, Method(), Order((TERMS,), lanes=64, bias="end"))
+    monkeypatch.setattr(sweep_products, "admitted", lambda *_: backwards)
+    assert sweep_products.outcome(problem, random.Random(0)) == "differs"
+
+
+@pytest.mark.skipif(not environment.has_routine("mkl_serv_intel_cpu_true"), reason="no MKL")
+def test_the_orders_of_mkl_on_intel(tmp_path):
+    (tmp_path / "intel.cpp").write_text('extern "C" int mkl_serv_intel_cpu_true() { return 1; }')
+    build = [toolchain.compiler(), "-shared", "-fPIC", "intel.cpp", "-o", "intel.so"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    assert ctypes.CDLL(str(tmp_path / "intel.so")).mkl_serv_intel_cpu_true()
+    command = [sys.executable, sweep_products.__file__, "--products", "20", "--convolutions", "0"]
+    variables = os.environ | {"LD_PRELOAD": str(tmp_path / "intel.so")}
+    ran = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert "0 of 20 products differ" in ran.stdout
+    assert "our " in ran.stdout
