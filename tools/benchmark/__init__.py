@@ -1,6 +1,6 @@
 """Speed, memory and compile time of eager, stock Inductor and this backend, with bits checked.
 
-jobs           what is measured (suite, workloads, models)
+jobs           what is measured (suite, workloads, whole_jobs, models)
 sides          who is measured
 run_time       a row measured in this process (timing, memory)
 compile_time   a row measured in fresh processes (first_call)

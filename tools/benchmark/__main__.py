@@ -22,9 +22,9 @@ import torch
 from tools.benchmark import chart, compile_time, run_time, table
 from tools.benchmark.jobs import SUITES, jobs_of
 from tools.benchmark.results import Results, Row, this_machine
-from tools.benchmark.sides import LABELS
+from tools.benchmark.sides import FROZEN, LABELS
 
-PARTS = (*SUITES, "models", "compile", "growth")
+PARTS = (*SUITES, "whole_jobs", "models", "compile", "growth")
 
 # A name, the list that gets the row, and what measures it, given a way to show progress.
 Step = tuple[str, list[Row], Callable[[run_time.Progress], Row]]
@@ -40,7 +40,13 @@ def _parser() -> argparse.ArgumentParser:
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     add("-k", default="", help="only rows whose name contains this")
     add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
-    add("--without", action="append", default=[], choices=("stock", "switches"), help="a side")
+    add(
+        "--without",
+        action="append",
+        default=[],
+        choices=("stock", "switches", *FROZEN),
+        help="a side",
+    )
     add("--seconds", type=float, default=2.0, help="to time each row for (default: %(default)s)")
     add("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     add("--load", type=Path, nargs="+", metavar="JSON", help="merge earlier runs; measure nothing")
@@ -112,7 +118,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _measure(steps, partial(_save, results, args.out))
     print(table.markdown(results))
     print(f"Saved in {args.out}", file=sys.stderr)
-    return 0 if all(row["sides"]["ours"]["exact"] for row in results.run_time) else 1
+    sides = (item for row in results.run_time for item in row["sides"].items())
+    return 0 if all(measured["exact"] for side, measured in sides if "ours" in side) else 1
 
 
 if __name__ == "__main__":

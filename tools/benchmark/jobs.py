@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tools.benchmark import held_out, models, more_workloads, workloads
+from tools.benchmark import held_out, models, more_workloads, whole_jobs, workloads
 from tools.benchmark.suite import Built, Call, Prepare, Suite, Wrap
 
 SUITES: dict[str, Suite] = {
@@ -24,6 +24,7 @@ class Job:
     load: Callable[[], Prepare]
     # The function and arguments of a workload, whose bytes can be counted. A model has none.
     build: Callable[[], Built] | None = None
+    may_freeze: bool = False
 
 
 def _workload(suite: str, name: str, build: Callable[[], Built]) -> Job:
@@ -35,6 +36,9 @@ def _workload(suite: str, name: str, build: Callable[[], Built]) -> Job:
 
 
 def jobs_of(suite: str) -> list[Job]:
+    if suite == "whole_jobs":
+        jobs = whole_jobs.JOBS.items()
+        return [Job(suite, name, load, None, name in whole_jobs.FROZEN_JOBS) for name, load in jobs]
     if suite == "models":
         return [Job(suite, name, load) for name, load in models.JOBS.items()]
     return [_workload(suite, name, build) for name, build in SUITES[suite].items()]

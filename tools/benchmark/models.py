@@ -22,14 +22,14 @@ SENTENCES = 8
 Forward = Callable[..., Tensor]
 
 
-def _load(name: str, layers: int | None) -> Any:
+def load(name: str, layers: int | None, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModel if name == MINILM else transformers.AutoModelForCausalLM
     cut = {"num_hidden_layers": layers} if layers else {}
-    return kind.from_pretrained(name, dtype=torch.float32, **cut)
+    return kind.from_pretrained(name, dtype=dtype, **cut)
 
 
 def _tokens(rows: int) -> Tensor:
@@ -62,22 +62,24 @@ def contrastive_loss(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
 
 
 def inference(name: str, forward: Forward, layers: int | None = None) -> Prepare:
-    model = _load(name, layers)
+    model = load(name, layers)
     return lambda wrap: torch.no_grad()(partial(wrap(forward), model, *_inputs(name)))
 
 
 def decoding(name: str, layers: int | None = None) -> Prepare:
+    return decoding_of(load(name, layers), _tokens(1))
+
+
+def decoding_of(model: Any, prompt: Tensor) -> Prepare:
     """The token after a prompt, with the static cache that `generate` uses when it compiles."""
     import transformers
 
-    model, prompt = _load(name, layers), _tokens(1)
-
     def next_logits(token: Tensor, cache: Any) -> Tensor:
-        return model(token, cache=cache, use_cache=True).logits
+        return model(token, past_key_values=cache, use_cache=True).logits
 
     @torch.no_grad()
     def prepare(wrap: Wrap) -> Call:
-        cache = transformers.StaticCache(model.config, max_cache_len=2 * TOKENS)
+        cache = transformers.StaticCache(model.config, max_cache_len=2 * prompt.shape[1])
         token = next_logits(prompt, cache)[:, -1:].argmax(-1)
         step = wrap(next_logits)
         lengths = [layer.cumulative_length for layer in cache.layers]
@@ -94,9 +96,12 @@ def decoding(name: str, layers: int | None = None) -> Prepare:
 
 
 def training(name: str, loss_of: Forward, layers: int | None = None) -> Prepare:
-    """The loss and its gradients, with dropout. An optimizer would be eager's on every side."""
-    model, inputs = _load(name, layers).train(), _inputs(name)
-    weights = list(model.parameters())
+    return training_of(load(name, layers), loss_of, _inputs(name))
+
+
+def training_of(model: nn.Module, loss_of: Forward, inputs: tuple[Tensor, ...]) -> Prepare:
+    """The loss and its gradients, with dropout."""
+    weights = list(model.train().parameters())
 
     def prepare(wrap: Wrap) -> Call:
         forward = wrap(loss_of)

@@ -14,23 +14,28 @@ from inductor_safe import decisions
 from inductor_safe.common.bits import same_bits
 from tools.benchmark import memory
 from tools.benchmark.jobs import Job
-from tools.benchmark.sides import compiled_for
+from tools.benchmark.sides import FROZEN, compiled_for
 from tools.benchmark.suite import Call
 from tools.benchmark.timing import medians_in_turns
 
 Progress = Callable[[str], None]
+
+_FALLBACKS = (decisions.EagerGraph, decisions.KernelDeclined)
 
 
 def measure(job: Job, sides: Sequence[str], budget: float, progress: Progress) -> dict[str, Any]:
     """`sides` starts with eager."""
     torch.compiler.reset()
     prepare = job.load()
+    sides = [side for side in sides if job.may_freeze or side not in FROZEN]
     calls: dict[str, Call] = {}
     with decisions.listening() as heard:
         for side in sides:
             progress(f"preparing {side}")
             calls[side] = prepare(partial(compiled_for, side))
-            _results(calls[side])
+            # Dynamo reads this setting too, and sees no option of the backend.
+            with torch._inductor.config.patch(freezing=side == "frozen"):
+                _results(calls[side])
     progress("measuring")
     # The second call is judged, since a run-time check takes part in the first.
     expected = _results(calls["eager"])
@@ -50,7 +55,7 @@ def measure(job: Job, sides: Sequence[str], budget: float, progress: Progress) -
         },
         "copy": {"bytes": traffic, "seconds": seconds["copy"]} if copy else None,
         "our_kernels": sum(len(graph.kernels) for graph in graphs),
-        "our_fallbacks": [str(d) for d in heard if not isinstance(d, decisions.CompiledGraph)],
+        "our_fallbacks": [str(d) for d in heard if isinstance(d, _FALLBACKS)],
     }
 
 

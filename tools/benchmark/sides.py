@@ -14,8 +14,11 @@ LABELS = {
     "eager": "eager",
     "stock": "stock Inductor",
     "switches": "stock, numerics switches",
+    "frozen": "stock, frozen",
     "ours": "inductor_safe",
+    "ours frozen": "inductor_safe, frozen",
 }
+FROZEN = ("frozen", "ours frozen")
 
 # A fallback to eager would pass for an exact kernel, so it is an error here.
 _OURS = {"verify": "first", "on_mismatch": "raise"}
@@ -38,6 +41,8 @@ def compiled_for(side: str, function: Callable[..., Any]) -> Callable[..., Any]:
         raise SettingError("unset INDUCTOR_SAFE: it makes stock Inductor and this backend the same")
     if side == "eager":
         return function
-    backend = "inductor_safe" if side == "ours" else "inductor"
-    options = {"stock": None, "switches": numerics_switches(), "ours": _OURS}[side]
+    backend = "inductor_safe" if side.startswith("ours") else "inductor"
+    options = {"switches": numerics_switches(), "ours": _OURS, "ours frozen": _OURS}.get(side)
+    if side in FROZEN:
+        options = (options or {}) | {"freezing": True}
     return torch.compile(function, backend=backend, options=options, dynamic=False)

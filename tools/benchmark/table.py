@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tools.benchmark.results import Results, Row, speedup
 
 PEERS = {"eager": ("eager",), "stock": ("stock",), "best": ("eager", "stock")}
+_WITH_PEAKS = ("eager", "stock", "ours")
 
 _RUN_TIME_KEY = """\
 Times are medians, and ≠ marks bits that differ from eager's. "Switches" is stock Inductor with its
@@ -16,6 +17,10 @@ one call allocates. "Time / copy" is our time over that of a plain copy which mo
 as the inputs and results hold: near 1, a kernel is bound by bandwidth."""
 
 _MODELS_KEY = "A training step is the loss and its gradients, with no optimizer."
+
+_WHOLE_JOBS_KEY = """\
+"Frozen" is stock with `freezing=True`, and "frozen vs best" compares this backend with that option
+to the fastest of eager, stock and frozen stock."""
 
 _COMPILE_TIME_KEY = """\
 Seconds until the first call returns in a fresh process, ours with its default check. "Once" is
@@ -32,6 +37,8 @@ def markdown(results: Results) -> str:
         blocks.append("\n".join(_summary(rows)))
         if suite == "models":
             blocks.append(_MODELS_KEY)
+        if suite == "whole_jobs":
+            blocks.append(_WHOLE_JOBS_KEY)
     if results.compile_time:
         rows = results.compile_time
         blocks += ["### Compile time", _COMPILE_TIME_KEY, _table(map(_compile_time, rows))]
@@ -60,23 +67,37 @@ def _milliseconds(measured: Row) -> str:
     return f"{measured['seconds'] * 1e3:.2f}{'' if measured['exact'] else ' ≠'}"
 
 
+def _frozen_speedup(row: Row) -> float:
+    sides = row["sides"]
+    peers = [side for side in ("eager", "stock", "frozen") if side in sides]
+    return speedup(row, "ours frozen" if "ours frozen" in sides else "ours", peers)
+
+
 def _run_time(row: Row) -> dict[str, str]:
     sides = row["sides"]
     cells = {"": row["name"]} | {f"{side} ms": _milliseconds(sides[side]) for side in sides}
     cells |= {f"vs {n}": f"{speedup(row, 'ours', over):.2f}x" for n, over in _peers([row]).items()}
-    peaks = {side: sides[side]["peak_bytes"] / 2**20 for side in sides if side != "switches"}
+    if "ours frozen" in sides:
+        cells["frozen vs best"] = f"{_frozen_speedup(row):.2f}x"
+    peaks = {side: sides[side]["peak_bytes"] / 2**20 for side in sides if side in _WITH_PEAKS}
     cells[f"peak MiB: {' / '.join(peaks)}"] = " / ".join(f"{peak:.1f}" for peak in peaks.values())
     if row["copy"]:
         cells["time / copy"] = f"{sides['ours']['seconds'] / row['copy']['seconds']:.1f}"
     return cells
 
 
+def _mean_and_worst(ratios: dict[str, float]) -> str:
+    worst, mean = min(ratios, key=ratios.__getitem__), statistics.geometric_mean(ratios.values())
+    return f"geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x ({worst})"
+
+
 def _summary(rows: Sequence[Row]) -> Iterator[str]:
     for peer, over in _peers(rows).items():
         ratios = {row["name"]: speedup(row, "ours", over) for row in rows}
-        worst = min(ratios, key=ratios.__getitem__)
-        mean = statistics.geometric_mean(ratios.values())
-        yield f"- Against {peer}: geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x ({worst})."
+        yield f"- Against {peer}: {_mean_and_worst(ratios)}."
+    if any("ours frozen" in row["sides"] for row in rows):
+        ratios = {row["name"]: _frozen_speedup(row) for row in rows}
+        yield f"- Against best, where both may freeze: {_mean_and_worst(ratios)}."
     verdicts: dict[str, list[bool]] = {}
     for row in rows:
         for side, measured in row["sides"].items():

@@ -24,7 +24,7 @@ _CHEAP_WORK, _MORE_ROUNDS = 2**25, 3
 
 
 @dataclass(frozen=True)
-class Sample:
+class Specimen:
     patterns: Tensor  # rows by terms
     bias: str
     has_infinite_right: bool = False
@@ -46,7 +46,7 @@ class Telling:
         # The first two tell the shapes of sums apart, wherever the bias may enter.
         self.samples = [self._sample(self._cancelling(), "zero") for _ in range(2)]
         self.samples += [*self._special(), *(s for k in range(rounds) for s in self._ordinary(k))]
-        self.samples.append(Sample(self.samples[-1].patterns, "plain", has_infinite_right=True))
+        self.samples.append(Specimen(self.samples[-1].patterns, "plain", has_infinite_right=True))
 
     def _uniform(self, *sizes: int) -> Tensor:
         return torch.rand(sizes, generator=self._random, dtype=torch.float32, device="cpu")
@@ -87,8 +87,8 @@ class Telling:
         own.copy_(self._signed(*own.shape) * scale) if scale else own.fill_(scale)
         return bias
 
-    def _sample(self, products: Tensor, bias: str) -> Sample:
-        return Sample((products / self._scales).to(self._problem.dtype), bias)
+    def _sample(self, products: Tensor, bias: str) -> Specimen:
+        return Specimen((products / self._scales).to(self._problem.dtype), bias)
 
     def _cancelling(self, width: int | None = None) -> Tensor:
         """Terms of many sizes, in pairs that cancel. With `width`, only those near the two ends."""
@@ -109,7 +109,7 @@ class Telling:
         values[:, ends[sizes % 2 == 1] - 1] *= 2.0**-18
         return values.new_zeros(count, terms).scatter_(1, places[turns], values)
 
-    def _ordinary(self, turn: int) -> Iterator[Sample]:
+    def _ordinary(self, turn: int) -> Iterator[Specimen]:
         yield self._sample(self._signed(self._count, self._terms), "plain")
         yield self._sample(self._cancelling(), "small")
         for k, width in enumerate(_END_WIDTHS):
@@ -121,44 +121,44 @@ class Telling:
             "plain",
         )
 
-    def _special(self) -> Iterator[Sample]:
+    def _special(self) -> Iterator[Specimen]:
         sizes, dtype = (self._count, self._terms), self._problem.dtype
         limits = torch.finfo(dtype)
         smallest = limits.smallest_normal * limits.eps
         zeros = self._uniform(*sizes) * -0.0
-        yield Sample(zeros.to(dtype), "minus zero")
+        yield Specimen(zeros.to(dtype), "minus zero")
         # Products that round to -0 show which chains started from +0: all, or a few of them.
         vanishing = torch.where(self._kinds == 1, -smallest, zeros)
-        yield Sample(vanishing.to(dtype), "minus zero")
+        yield Specimen(vanishing.to(dtype), "minus zero")
         if dtype == torch.bfloat16:
             # Its products are exact, so only those out of range show where FMA is used.
             is_early = torch.arange(self._terms, device="cpu") < self._terms // 2
-            yield Sample(torch.where(is_early, vanishing, zeros).to(dtype), "minus zero")
+            yield Specimen(torch.where(is_early, vanishing, zeros).to(dtype), "minus zero")
             overflowing = torch.where(is_early, 2.0**100, -(2.0**100)) * (self._kinds == 2)
-            yield Sample((overflowing + zeros).to(dtype), "plain")
+            yield Specimen((overflowing + zeros).to(dtype), "plain")
             last = zeros.clone()
             last[:, -1] = -smallest
-            yield Sample(last.to(dtype), "minus zero")
+            yield Specimen(last.to(dtype), "minus zero")
         few = self._uniform(*sizes) * self._terms < 12
         mixed = torch.where(few, vanishing, zeros)
         denormal = self._signed(*sizes) * limits.smallest_normal / 4 * (self._kinds != 2)
         mixed[1::2] = (denormal * few)[1::2]
-        yield Sample(mixed.to(dtype), "minus zero")
+        yield Specimen(mixed.to(dtype), "minus zero")
         if self._count == 1:
-            yield Sample((denormal * few).to(dtype), "zero")
+            yield Specimen((denormal * few).to(dtype), "zero")
         # Products that overflow show whether they are rounded before they are added.
         huge = self._signed(*sizes) * (limits.max / 2.01) / self._scales.clamp(min=8) * 8 * few
         huge[2::4, -1], huge[3::4, 0] = math.inf, math.nan
-        yield Sample(huge.to(dtype), "plain")
+        yield Specimen(huge.to(dtype), "plain")
 
-    def fill(self, sample: Sample) -> Tensor | None:
+    def fill(self, sample: Specimen) -> Tensor | None:
         """Fills the operands, and returns the bias."""
         left = _unexpanded(self.left)
         rows = torch.arange(left.numel() // self._terms, device="cpu") % self._count
         left.copy_(sample.patterns.index_select(0, rows).view(left.shape))
         return self._biases[sample.bias]
 
-    def fill_row(self, sample: Sample, row: int) -> Tensor | None:
+    def fill_row(self, sample: Specimen, row: int) -> Tensor | None:
         """As `fill`, for one row of the first matrix."""
         line = self.left[row] if self._problem.window or self.left.dim() == 2 else self.left[0, row]
         line.copy_(sample.patterns[row % self._count].view(line.shape))

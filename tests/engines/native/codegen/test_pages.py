@@ -24,7 +24,7 @@ def flags_of_mapping(address):
 )
 def test_large_results_of_kernels_and_products_are_advised():
     a, b = values(3000, 3), values(3, 3001)
-    program = Fused(lambda a, b: (a @ b, a[:, :1] + b[0]), a, b, aten_calls=["mm"])
+    program = Fused(lambda a, b: (a @ b, a[:, :1] + b[0]), a, b)
     for result in program.program([a, b]):
         assert "hg" in flags_of_mapping(result.data_ptr() + result.nbytes // 2)
 
@@ -43,7 +43,7 @@ def test_products_that_write_into_our_memory(dtype):
             values(columns, dtype=dtype),
         )
 
-    calls = ["mm", "addmm", "bmm", "baddbmm"]
+    calls = ["addmm", "baddbmm"]  # the others are tuned
     program = Fused(fn, *operands(1500, 1501), dynamic=True, aten_calls=calls)
     assert program.program.wrapper.source.count("out=_huge(") == len(calls)
     for sizes in ((1500, 1501), (3, 5)):
