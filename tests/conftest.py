@@ -7,7 +7,11 @@ os.environ["INDUCTOR_SAFE_VERIFY"] = "off"
 os.environ["INDUCTOR_SAFE_ON_MISMATCH"] = "raise"
 os.environ.pop("INDUCTOR_SAFE", None)
 
-import torch
+pytest.register_assert_rewrite(
+    "tests.callers.checks", "tests.capture.checks", "tests.fusing", "tests.regressions.harness"
+)
+
+import torch  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_safe import decisions, execution, pipeline  # noqa: F401 (installs the patches)
 from inductor_safe.common.bits import same_bits
-from inductor_safe.decisions import CompiledGraph, Decision, EagerGraph, Role
+from inductor_safe.decisions import CompiledGraph, Decision, EagerGraph, KernelDeclined, Role
 
 # A function, and the arguments of one call or a list of those of several.
 Build = Callable[[], tuple[Callable[..., Any], Any]]
@@ -67,6 +67,10 @@ class Outcome:
     @property
     def compiled_graphs(self) -> list[CompiledGraph]:
         return [decision for decision in self.decisions if isinstance(decision, CompiledGraph)]
+
+    @property
+    def declined(self) -> bool:
+        return any(isinstance(decision, KernelDeclined) for decision in self.decisions)
 
     @property
     def how_it_ran(self) -> str:

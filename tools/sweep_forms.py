@@ -22,8 +22,9 @@ from inductor_safe.forms import BY_NAME, Access, Form
 from inductor_safe.forms.probes import Sample
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import ALL, short_name
+from inductor_safe.selfcheck.operands import in_gapped_rows, probe_tensor
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample
-from inductor_safe.selfcheck.trial import Trial, in_gapped_rows, probe_tensor
+from inductor_safe.selfcheck.trial import Trial
 
 ROWS, COLUMNS = 385, 191
 LARGE = 6_000_011
@@ -53,6 +54,9 @@ def _operand(layout: str, spec: Sample, dtype: torch.dtype, place: int, gapped: 
         return LAYOUTS[layout](sample(spec.values, dtype, POINTWISE_LENGTH, place), place)
     values = sample("ordinary" if spec.values == "hard" else spec.values, dtype, LARGE, place)
     return in_gapped_rows(values) if gapped else values
+
+
+large_operand = functools.partial(_operand, "large")
 
 
 def is_pointwise(form: Form) -> bool:

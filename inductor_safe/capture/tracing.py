@@ -40,6 +40,9 @@ log = logging.getLogger("inductor_safe")
 
 T = TypeVar("T")
 
+# Time and memory grow in proportion to the calls, and from here on compiling takes many minutes.
+MOST_CALLS = 50_000
+
 
 @dataclass(frozen=True)
 class TracedBackward:
@@ -184,6 +187,8 @@ class _Trace:
         runner = GraphRunner(self.graph, self.recorder, self.provenance, floats)
         with self._recording(), self.interceptor:
             outputs = runner.run(*self.args)
+        if len(self.recorder.graph.nodes) > MOST_CALLS:
+            raise Untraceable(f"it makes more than {MOST_CALLS} ATen calls")
         self.grad_enabled_after = torch.is_grad_enabled()
         if Ambient.current() != replace(self.request.ambient, grad_enabled=self.grad_enabled_after):
             raise Untraceable("it leaves a global setting changed")
@@ -249,7 +254,8 @@ class _Trace:
             chosen = partition.choose_saved(
                 self.forward_nodes, calls, addends, self.outputs.results
             )
-            symbols = [n for n in self.forward_nodes if n in self.recorder.symbol_nodes.values()]
+            symbol_nodes = set(self.recorder.symbol_nodes.values())
+            symbols = [n for n in self.forward_nodes if n in symbol_nodes]
             others = [n for n in [*symbols, *chosen] if not isinstance(n.meta["val"], Tensor)]
             others = list(dict.fromkeys(others))
             saved = others + [node for node in chosen if isinstance(node.meta["val"], Tensor)]

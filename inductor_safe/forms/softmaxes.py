@@ -89,6 +89,8 @@ def safe_softmax(call: Call, x: Operand, dim: int, dtype: Any = None) -> Expr:
     dtypes=FLOATS,
     probes=[
         *(probe(x, d, False) for x, d in _ALONG),
+        # The logarithm hides a last bit of most sums, so this has many tails of few terms.
+        probe(ordinary(1003, 2, 23), 1, False, only=FULL_FLOATS),
         *(probe(tied("exponentials", 301, n), 1, False, only=HALF_FLOATS) for n in (13, 63, 199)),
     ],
 )

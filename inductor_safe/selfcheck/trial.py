@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import itertools
-import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -25,42 +23,16 @@ from inductor_safe.ir.dtypes import HALF_FLOATS
 from inductor_safe.selection.choices import Selection
 from inductor_safe.selection.tensors import Tensors, tensors_in
 from inductor_safe.selfcheck.bench import Bench
-from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, cancelling, sample, tying
+from inductor_safe.selfcheck.operands import GAPPED_ROWS, filling_rows, probe_tensor, strided
+from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample, specials
 
 MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
 
-# Rows with gaps between them have a long tail at every width of vector that ATen has.
-_ROW = 128 + 63
 # Rounding to 16 bits hides a wrong last bit of float32 in all but one element in 65,536. So a
 # form that does more than load two values, combine them and round, is run on many draws.
 _DRAWS = 12
 _ONE_STEP = 6
-
-
-def in_gapped_rows(values: torch.Tensor) -> torch.Tensor:
-    rows = len(values) // _ROW
-    gapped = values.new_zeros(rows, _ROW + 1)[:, :_ROW]
-    return gapped.copy_(values[: rows * _ROW].view(rows, _ROW))
-
-
-def _strided(values: torch.Tensor) -> torch.Tensor:
-    return values.new_zeros(*values.shape, 2)[..., 0].copy_(values)
-
-
-@functools.lru_cache(maxsize=256)
-def probe_tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -> torch.Tensor:
-    if spec.shape is not None and spec.cancels_along is not None:
-        return cancelling(spec.shape, spec.cancels_along, dtype, operand)
-    if spec.shape is not None and spec.ties is not None:
-        return tying(spec.shape, spec.ties, dtype, operand)
-    if spec.shape is not None and spec.values == "loud_end":
-        rows = sample("ordinary", dtype, math.prod(spec.shape), operand).view(spec.shape) / 64
-        rows[..., -3:] *= 2**14
-        return rows
-    if spec.shape is not None:
-        return sample(spec.values, dtype, math.prod(spec.shape), operand).view(spec.shape)
-    values = sample(spec.values, dtype, POINTWISE_LENGTH, operand)
-    return in_gapped_rows(values) if gapped or spec.gapped else values
+_WITNESSES = 64
 
 
 class Trial:
@@ -151,7 +123,36 @@ class Trial:
                     finite if is_hard else spec, dtype, 8 * draw + operand, gapped
                 )
             found = found or self._difference_on(program, inputs, and_scalar_loop=False)
+        if self._make_tensor is probe_tensor:
+            found = found or self._difference_by_place(program, inputs)
         return found
+
+    def _difference_by_place(
+        self, program: Callable[..., Any], inputs: dict[Node, torch.Tensor]
+    ) -> str | None:
+        """Tells the variant from every other width of vector, and its tail from its body.
+
+        Only a value on which ATen's vector loop and scalar loop disagree can show where the one
+        ends. If there is none, all widths are the same function.
+        """
+        keys = {node: key for key, node in self._inputs.items() if key[0].shape is None and key[3]}
+        calls = [node for node in self._calls if keys.keys() & node.all_input_nodes]
+        if not calls:
+            return None
+        long = {x: sample(k[0].values, k[1], POINTWISE_LENGTH, k[2]) for x, k in keys.items()}
+        hard = len(specials(self.dtype)) ** min(1 + max(key[2] for key in keys.values()), 2)
+        places = [torch.arange(hard, device="cpu")]
+        for node in calls:
+            by_vector = _results(_eagerly(node, lambda x: long.get(x, inputs[x]).clone()))
+            by_scalar = _results(_eagerly(node, lambda x: strided(long.get(x, inputs[x]))))
+            for pair in zip(by_vector, by_scalar, strict=True):
+                if pair[0].shape == (POINTWISE_LENGTH,):
+                    places.append(differing(*pair).nonzero()[:_WITNESSES, 0])
+        for picks in torch.cat(places).split(GAPPED_ROWS):
+            filled = inputs | {x: filling_rows(values, picks) for x, values in long.items()}
+            if found := self._difference_on(program, filled, and_scalar_loop=False, only=calls):
+                return found
+        return None
 
     def _difference_on(
         self,
@@ -159,6 +160,7 @@ class Trial:
         inputs: dict[Node, torch.Tensor],
         *,
         and_scalar_loop: bool,
+        only: Collection[Node] | None = None,
     ) -> str | None:
         own = copy.deepcopy if self.form.access == Access.WRITE else lambda tensor: tensor
         with listening() as heard:
@@ -166,11 +168,13 @@ class Trial:
         if any(isinstance(decision, KernelDeclined) for decision in heard):
             return "a kernel declined its probe"
         for (node, probe), actual in zip(self._calls.items(), results, strict=True):
+            if only is not None and node not in only:
+                continue
             expected = [_eagerly(node, lambda x: own(inputs[x]))]
             shapes = [x.shape for x in probe.args if isinstance(x, Sample)]
             if and_scalar_loop and node in self._by_value and shapes and not any(shapes):
                 # The form takes no notice of position, so it must match the scalar loop too.
-                expected.append(_eagerly(node, lambda x: _strided(inputs[x])))
+                expected.append(_eagerly(node, lambda x: strided(inputs[x])))
             for wanted in expected:
                 for ours, theirs in zip(actual, _results(wanted), strict=True):
                     if found := _first_difference(ours, theirs):

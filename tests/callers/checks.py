@@ -17,7 +17,9 @@ def assert_same_when_compiled(run, *roles):
     with decisions.listening() as heard:
         actual = run(True)
     assert_same_bits(actual, expected)
-    assert [str(d) for d in heard if isinstance(d, decisions.EagerGraph)] == []
+    assert [
+        str(d) for d in heard if isinstance(d, decisions.EagerGraph | decisions.KernelDeclined)
+    ] == []
     assert {graph.role for graph in heard if getattr(graph, "kernels", None)} >= {*roles}
     return heard
 

@@ -9,7 +9,7 @@ from inductor_safe.forms import BY_NAME
 from inductor_safe.forms.probes import X
 from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import ALL, HALF_FLOATS, short_name
-from inductor_safe.selfcheck.trial import probe_tensor
+from inductor_safe.selfcheck.operands import probe_tensor
 from tools.sweep_forms import is_pointwise, sweep
 
 

@@ -30,6 +30,7 @@ def case(roles, **compile_options):
             assert outcome.difference is None
             assert not outcome.eager_raised
             assert not outcome.eager_graphs
+            assert not outcome.declined
             assert {graph.role for graph in outcome.compiled_graphs} == roles
             assert all(graph.kernels for graph in outcome.compiled_graphs)
 

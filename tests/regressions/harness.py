@@ -5,8 +5,12 @@ import functools
 from tools.comparison import compare
 
 
-def case(source=None, *, raises=False, may_skip_capture=False, **compile_options):
-    """`source` names the public report. The options go to `torch.compile`."""
+def case(source=None, *, raises=False, only_aten=False, declines=False, **compile_options):
+    """`source` names the public report. The options go to `torch.compile`.
+
+    A kernel must run, unless the case is about ops that have no form and so run `only_aten`. No
+    kernel may decline a call, unless the case is about values that it `declines`.
+    """
 
     def as_test(build):
         @functools.wraps(build)
@@ -14,8 +18,9 @@ def case(source=None, *, raises=False, may_skip_capture=False, **compile_options
             outcome = compare(build, **compile_options)
             assert outcome.difference is None, source
             assert outcome.eager_raised == raises
-            assert not outcome.eager_graphs
-            assert outcome.compiled_graphs or raises or may_skip_capture
+            assert outcome.compiled_graphs and not outcome.eager_graphs
+            assert outcome.how_it_ran == "fused" or only_aten
+            assert outcome.declined == declines
 
         return test
 

@@ -64,7 +64,7 @@ def test_scatter_result_outlives_a_cleared_input():
     return fn, (_grid(), torch.randn(2, 37))
 
 
-@case("pytorch#197829")
+@case("pytorch#197829", only_aten=True)
 def test_shifting_rows_through_a_clone():
     """The clone was dropped and the first row filled all the others."""
 
@@ -98,7 +98,7 @@ def test_repeated_index_update_applies_once():
     return fn, (torch.full((1, 2), -4), _grid())
 
 
-@case("pytorch#191571")
+@case("pytorch#191571", only_aten=True)
 def test_gather_sees_a_scatter_into_one_row():
     """A gather ran before the scatter it depends on (reported for GPUs; also #171493)."""
 

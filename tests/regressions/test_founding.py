@@ -51,7 +51,7 @@ def test_one_hot_refuses_a_class_out_of_range():
     return lambda picks: F.one_hot(picks, 10).sum(-2), (torch.tensor([[[1, 10, 3]]]),)
 
 
-@case("pytorch#135706", fullgraph=True)
+@case("pytorch#135706", fullgraph=True, only_aten=True)
 def test_unfold_across_dtypes():
     def fn(image):
         return F.unfold(image, (3, 2), dilation=(2, 1), padding=(1, 2), stride=(1, 2))
@@ -61,7 +61,7 @@ def test_unfold_across_dtypes():
     return fn, [*batched, (torch.randn(3, 9, 11),)]
 
 
-@case("pytorch#135706", fullgraph=True)
+@case("pytorch#135706", fullgraph=True, only_aten=True)
 def test_unfold_gradient():
     return lambda image: F.unfold(image, 3, padding=1), (torch.randn(2, 3, 9, 11).requires_grad_(),)
 

@@ -28,7 +28,7 @@ def test_foreach_lerp_in_bfloat16():
     )
 
 
-@case(may_skip_capture=True)
+@case(only_aten=True)
 def test_adam_steps():
     weight = nn.Parameter(torch.randn(999))
     optimizer = torch.optim.Adam([weight], lr=0.01)
@@ -73,7 +73,7 @@ def test_zeros_of_both_signs_stay_apart_in_training():
     return lambda x: (1 / (x * 0.0), 1 / (x * -0.0), x.exp()), (torch.rand(37).requires_grad_(),)
 
 
-@case(fullgraph=True)
+@case(fullgraph=True, only_aten=True)
 def test_gradient_of_a_product_reduction():
     return lambda x: x.prod(1), ((torch.rand(20, 9) + 0.5).requires_grad_(),)
 

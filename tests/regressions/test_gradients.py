@@ -10,7 +10,7 @@ def _leaf(*shape):
     return torch.randint(-9, 10, shape).float().requires_grad_()
 
 
-@case("pytorch#198119")
+@case("pytorch#198119", only_aten=True)
 def test_average_pool_gradient_of_an_overhanging_window():
     """With ceil_mode, the last window's gradient was divided by too much."""
     return lambda x: F.avg_pool1d(x, 4, 4, ceil_mode=True), (_leaf(1, 2, 38),)

@@ -46,7 +46,7 @@ def test_full_casts_a_symbolic_fill_to_bool():
     return lambda x: torch.full((37,), x.shape[0], dtype=torch.bool).sum(), (torch.zeros(5),)
 
 
-@case("pytorch#197091")
+@case("pytorch#197091", only_aten=True)
 def test_ldexp_promotes_both_operands():
     """ldexp chose another result dtype."""
     return lambda m, e: torch.ldexp(m, e), (torch.randn(37).half(), torch.arange(37.0) % 4)

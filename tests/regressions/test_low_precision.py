@@ -28,7 +28,7 @@ def test_epsilon_underflows_in_half():
     return fn, (torch.zeros(3, 37).half(),)
 
 
-@case("pytorch#186875")
+@case("pytorch#186875", only_aten=True)
 def test_remainder_rounds_its_scalar_to_bfloat16():
     """fmod and remainder used an unrounded scalar and jumped a period (also #183083)."""
     x = torch.tensor(1.3).bfloat16() * torch.tensor([1, -1, 2, -4]).repeat(10)[:37]

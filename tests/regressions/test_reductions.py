@@ -18,7 +18,7 @@ def test_flat_argmax_of_a_mutated_transposed_input():
     return lambda x: x.neg_().T.argmax(), (torch.randn(5, 37),)
 
 
-@case("pytorch#184893")
+@case("pytorch#184893", only_aten=True)
 def test_bool_minimum_has_right_indices():
     """min and max over bools gave wrong indices."""
     return lambda m: (m.min(0), m.max(0)), (torch.rand(9, 37) > 0.5,)

@@ -63,7 +63,7 @@ def test_clamp_follows_a_changing_python_float():
     return fn, [(torch.randn(2, 74) * 4, bound) for bound in (0.5, 1.5, 2.5, 3.5)]
 
 
-@case("pytorch#178096")
+@case("pytorch#178096", only_aten=True)
 def test_batch_norm_next_to_convolutions():
     """Evaluation-mode batch norm next to a convolution drifted (reported for GPUs)."""
     model = torch.nn.Sequential(torch.nn.BatchNorm2d(5), torch.nn.Conv2d(5, 7, 3)).eval()

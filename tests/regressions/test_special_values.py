@@ -36,13 +36,13 @@ def test_relu_keeps_negative_zero():
     return lambda x: x.relu(), (_cycle(-0.0, NAN, -1.0, 1.0),)
 
 
-@case("pytorch#174172")
+@case("pytorch#174172", only_aten=True)
 def test_copysign_reads_a_negative_zero_scalar():
     """The scalar -0.0 was taken for 0.0 (reported for GPUs)."""
     return lambda x: (x.copysign(0.0), x.copysign(-0.0)), (torch.randn(37),)
 
 
-@case("pytorch#189808")
+@case("pytorch#189808", only_aten=True)
 def test_sqrt_of_a_negative_has_the_same_nan_sign():
     """The NaN from sqrt had another sign bit, which copysign makes visible."""
     return lambda x: torch.ones_like(x).copysign(x.sqrt()), (_cycle(-1.0, -7.5, 4.0),)
@@ -60,25 +60,25 @@ def test_gelu_far_left_has_the_same_sign():
     return lambda x: F.gelu(x).sign(), (torch.linspace(-5.7, -5.3, 67),)
 
 
-@case("pytorch#183768")
+@case("pytorch#183768", only_aten=True)
 def test_acosh_of_a_huge_float_is_finite():
     """acosh overflowed on large finite float32 inputs."""
     return lambda x: x.acosh(), (_cycle(4e21, 6e27, 1e35),)
 
 
-@case("pytorch#198134")
+@case("pytorch#198134", only_aten=True)
 def test_acosh_of_a_huge_double_is_finite():
     """acosh overflowed on large float64 inputs in the vector loop."""
     return lambda x: x.acosh(), (_cycle(2e160, 1e250, dtype=torch.float64),)
 
 
-@case("pytorch#197895")
+@case("pytorch#197895", only_aten=True)
 def test_float_floor_division_rounds_down_exactly():
     """Floor division of floats came out one too high."""
     return lambda a, b: a // b, (_cycle(1.0, 2.0, 3.0), _cycle(0.1, 0.2, 0.05, 0.4))
 
 
-@case("pytorch#188048")
+@case("pytorch#188048", only_aten=True)
 def test_floor_division_with_infinities():
     """Floor division classed infinite operands differently (reported for GPUs)."""
     return lambda a, b: a.div(b, rounding_mode="floor"), (
@@ -99,7 +99,7 @@ def test_softmax_of_a_constant_nan_compiles():
     return lambda x: x + torch.full((2, 2), -0.5).acosh().softmax(1), (torch.randn(2, 2),)
 
 
-@case("pytorch#171850")
+@case("pytorch#171850", only_aten=True)
 def test_conjugate_feeds_a_complex_linear():
     """A lazily conjugated tensor broke compilation."""
 

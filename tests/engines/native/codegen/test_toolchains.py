@@ -99,7 +99,7 @@ def test_with_no_mkl_symbols_its_ops_are_atens(monkeypatch, tmp_path):
 @on_x86
 def test_atens_default_capability():
     script = (
-        "import torch; from tests.codegen.test_toolchains import *\n"
+        "import torch; from tests.engines.native.codegen.test_toolchains import *\n"
         "assert torch.backends.cpu.get_cpu_capability() == 'DEFAULT'\n"
         "fused(a_bit_of_everything, *arguments())\n"
         "fused(lambda x, y: torch.add(x, y, alpha=0.3), *torch.randn(2, 999))"

@@ -1,0 +1,139 @@
+"""Other threads, forks, OpenMP's limits and small stacks."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_safe import decisions, environment
+from inductor_safe.testing import assert_same_bits
+from tests.environment.runs import PATIENCE, Run
+from tests.fusing import Fused, threads, values
+
+needs_openmp = pytest.mark.skipif(
+    not environment.has_routine("omp_set_num_threads"), reason="this torch has its own pool"
+)
+
+
+def in_a_process(scenario, reimport=False, **variables):
+    return Run(variables, scenario, (), reimport).result()
+
+
+def in_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def checked(function):
+    return torch.compile(function, backend="inductor_safe", options={"verify": "first"})
+
+
+def test_compiling_leaves_another_threads_autocast_alone():
+    x, weight = torch.randn(32, 64), torch.randn(64, 64, requires_grad=True)
+
+    def gradient(meanwhile):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = x @ weight
+            in_a_thread(meanwhile)
+            loss = (hidden @ weight).float().square().sum()
+        return torch.autograd.grad(loss, weight)
+
+    def train():
+        checked(lambda y: y * 2 + y * y)(torch.randn(9, requires_grad=True)).sum().backward()
+
+    assert_same_bits(gradient(train), gradient(lambda: None))
+
+
+@pytest.mark.quick
+def test_many_threads_make_the_first_call_at_once():
+    def layer(x):
+        return F.softmax(x * 3 + 1, -1) * x
+
+    compiled, start = checked(layer), threading.Barrier(4)
+
+    def call(seed):
+        x = torch.randn(40, 300, generator=torch.Generator().manual_seed(seed), requires_grad=True)
+        start.wait(PATIENCE)
+        for _ in range(3):
+            results = [function(x) for function in (compiled, layer)]
+            assert_same_bits(*((y, torch.autograd.grad(y, x, x)) for y in results))
+
+    with decisions.listening(all_threads=True) as heard, ThreadPoolExecutor(4) as pool:
+        list(pool.map(call, range(4)))
+    assert all(graph.kernels for graph in heard)
+    assert {graph.role for graph in heard} == {"forward", "backward"}
+
+
+def light(x):
+    return F.softplus(x * 2 + 1) * x
+
+
+@needs_openmp
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="it counts threads in /proc")
+def test_a_kernel_starts_threads_only_where_aten_would():
+    def started(size):
+        x, before = torch.rand(size), set(os.listdir("/proc/self/task"))
+        program.program([x])
+        return bool(set(os.listdir("/proc/self/task")) - before)
+
+    with threads(2):
+        program = Fused(light, torch.rand(99), dynamic=True)
+        # Each thread has a pool of its own, which a new one has yet to start.
+        assert in_a_thread(lambda: [started(32768), started(32769)]) == [False, True]
+
+
+def forks_after_compiling():
+    torch.set_num_threads(2)
+    compiled = checked(light)
+    compiled(torch.rand(70_000))
+    if (child := os.fork()) == 0:
+        signal.alarm(PATIENCE // 2)
+        x = torch.rand(70_000)
+        os._exit(0 if torch.equal(compiled(x), light(x)) else 1)
+    return os.waitpid(child, 0)[1]
+
+
+@needs_openmp
+def test_a_forked_child_can_use_threads():
+    assert in_a_process(forks_after_compiling) == 0
+
+
+def split_by_threads(x):
+    return (x * 2).sum(), (x * 3).sum(0), x.view(-1)[3:].sigmoid() * 2, (x * 5).softmax(0)
+
+
+def with_fewer_threads_than_asked_for():
+    torch.set_num_threads(5)
+    program = Fused(split_by_threads, values(211, 1003))
+    for _ in range(5):
+        program.check(values(211, 1003))
+    environment.libtorch().omp_set_max_active_levels(0)
+    program.check(values(211, 1003))
+    return True
+
+
+@needs_openmp
+def test_kernels_follow_the_team_that_openmp_grants():
+    assert in_a_process(with_fewer_threads_than_asked_for, reimport=True, OMP_THREAD_LIMIT="3")
+
+
+def many_stages(x, y):
+    for _ in range(8):
+        x = torch.tanh(x - x.mean(-1, keepdim=True))
+    return x, [(y * k).sum(0) for k in range(2, 14)]
+
+
+def on_a_small_stack():
+    args = values(4, 8192, dtype=torch.float64), values(9, 77, dtype=torch.float64)
+    program = Fused(many_stages, *args)
+    threading.stack_size(320 * 1024)
+    in_a_thread(lambda: program.check(*args))
+    return True
+
+
+def test_a_kernel_fits_a_small_stack():
+    assert in_a_process(on_a_small_stack)

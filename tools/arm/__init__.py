@@ -1,0 +1,1 @@
+"""Runs the product on an emulated ARM CPU. Emulation shows bits, and says nothing about speed."""

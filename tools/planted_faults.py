@@ -1,0 +1,62 @@
+"""The faults that `plant_faults` plants. Each is one edit, with the tests that should notice it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+def _area(area: str, folder: str, *rows: tuple[str, str, str, str, str]) -> list[Fault]:
+    return [
+        Fault(f"{area}: {name}", f"{folder}/{file}", right, wrong, f"tests/{tests}")
+        for name, file, right, wrong, tests in rows
+    ]
+
+
+_PROMOTION = "forms/test_promotion.py"
+_REDUCTIONS = "forms/test_reductions.py::test_"
+_AUTOGRAD = "execution/test_autograd.py"
+_PER_GRAPH = "verification/test_per_graph.py"
+
+FAULTS = [
+    *_area("forms", "inductor_safe/forms",
+        ("alpha's zero keeps its sign", "arithmetic.py", "-scale if call.is_float(alpha) else 0 - scale", "-scale", _PROMOTION),
+        ("a single factor is rounded to 16 bits", "arithmetic.py", "if is_single and call.dtype in HALF_FLOATS", "if False", _PROMOTION),
+        ("floor division truncates", "arithmetic.py", "quotient - 1, quotient)", "quotient, quotient)", "regressions/test_integers.py"),
+        ("a tail is half as long", "tails.py", "vectorised = 2 * call", "vectorised = call", "forms/test_tails.py"),
+        ("two broadcast operands are vectorised", "tails.py", "steps.count(0) > 1", "steps.count(0) > 0", "forms/test_tails.py::test_broadcast_and_strided_operands_take_atens_other_loops"),
+        ("clamp loses NaN", "comparisons.py", "larger_or_second(low, x)", "larger_or_second(x, low)", "regressions/test_special_values.py"),
+    ),
+    *_area("reducers", "codegen_templates",
+        ("the cascade carries late", "sums.h", "power(greater_of(4, ceil_log2", "power(greater_of(5, ceil_log2", _REDUCTIONS + "rows_of_every_width"),
+        ("threads' totals are not rounded", "sums.h", "cast<Stored, T>(splat<4>(totals[i]))[0]", "totals[i]", _REDUCTIONS + "totals_on_one_to_four_threads"),
+        ("a maximum drops a NaN in its second vector", "extremes.h", "nans |= (a != a) | (b != b);", "nans |= a != a;", _REDUCTIONS + "nans_and_infinities"),
+        ("a tie of zeros is decided", "extremes.h", "undecided = result == 0 && signs_ == both_zeros;", "", _REDUCTIONS + "a_tie_between_the_two_zeros_is_left_to_aten"),
+        ("columns split anywhere", "columns.h", "edge - edge % line;", "edge;", _REDUCTIONS + "columns_on_one_to_four_threads"),
+    ),
+    *_area("recorder", "inductor_safe/capture",
+        ("fake strides are trusted", "recorder.py", "if not tensors or not _fake_layout_is_in_doubt(op, tensors):", "if True:", "capture/test_tracing.py"),
+        ("batch norm hides its writes", "recorder.py", 'name == "native_batch_norm" and args[5]', "False and args[5]", "capture/passes/test_mutation.py"),
+        ("a literal tensor is shared between calls", "recorder.py", "self.emit(aten.clone.default, args", "self.emit(aten.alias.default, args", "capture/test_tracing.py"),
+        ("one_hot is traced", "interception.py", '{"one_hot", "quantile"', '{"quantile"', "regressions/test_founding.py"),
+        ("addends come oldest first", "edges.py", "-node._sequence_nr()", "node._sequence_nr()", _AUTOGRAD),
+        ("a size of one is a symbol", "signature.py", 'f"v[{index}] >= 2"', '"True"', "capture/test_tracing.py"),
+    ),
+    *_area("cache keys", "inductor_safe",
+        ("no ambient state", "execution/building.py", 'f"{request.ambient} {request.weights}', 'f"{request.weights}', "execution/test_cache.py"),
+        ("no thread count", "execution/building.py", ' {torch.get_num_threads()}"', '"', "execution/test_cache.py"),
+        ("no signature", "execution/building.py", " {signature} ", " ", "execution/test_cache.py"),
+        ("no engine", "execution/building.py", " {engine.key} ", " ", "execution/test_cache.py"),
+        ("guards are not asked", "execution/cache.py", "if guard.holds(values):", "if True:", "execution/test_cache.py"),
+        ("no variables", "environment.py", "        overrides.variables(),\n", "", "environment/test_stale_caches.py::test_a_warm_cache_follows[a_variable]"),
+        ("no checksum", "common/files.py", "digest() != seal:", "digest() is None:", "common/test_files.py"),
+    ),
+]  # fmt: skip
