@@ -36,7 +36,10 @@ class SourceLine:
     def of(cls, node: Node) -> SourceLine | None:
         """The innermost line that made `node`: outside torch if there is one, and never ours."""
         frames = _FRAME.findall((node.meta.get("stack_trace") or "") + "\n")
-        lines = [cls(file, int(line), text.strip()) for file, line, text in frames]
+        return cls.innermost([cls(file, int(line), text.strip()) for file, line, text in frames])
+
+    @staticmethod
+    def innermost(lines: list[SourceLine]) -> SourceLine | None:
         lines = [line for line in lines if not line.file.startswith(_OUR_FOLDER)]
         own = [line for line in lines if not line.file.startswith(_TORCH_FOLDER)]
         return (own or lines)[-1] if lines else None

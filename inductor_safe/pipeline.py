@@ -8,11 +8,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from inductor_safe import execution
-from inductor_safe.capture import composites
+from inductor_safe import dynamo, execution
 from inductor_safe.common.fallback import Fallback, LeftToEager
 from inductor_safe.common.forking import release_threads_before_forks
-from inductor_safe.dynamo import faults
 from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
 from inductor_safe.settings import Settings
@@ -20,8 +18,7 @@ from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.per_graph import CheckedGraph, fall_back_or_raise
 from inductor_safe.verification.replay.graphs import private_copy
 
-faults.install()
-composites.install()
+dynamo.install()
 release_threads_before_forks()
 
 

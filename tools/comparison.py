@@ -109,7 +109,7 @@ def observe(build: Build, wrap: Callable[[Any], Any], seed: Seed) -> Iterator[tu
         torch.manual_seed(number + 1)
         try:
             for label, value in _observe_call(run, args, state, seed):
-                yield f"call {number}, {label}", _snapshot(value)
+                yield f"call {number}, {label}", snapshot(value)
         except Exception as error:
             yield f"call {number}, error", error
 
@@ -138,7 +138,7 @@ class _Snapshot:
     strides: tuple[int, ...]
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     has_strides = value.layout == torch.strided and value.numel() > 0

@@ -54,6 +54,16 @@ def _checkpoint(
     )
 
 
+def whole_function(cls: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """A target that applies an `autograd.Function` which depends on its arguments alone."""
+
+    def apply(*args: Any) -> Any:
+        return cls.apply(*args)
+
+    apply.__name__ = f"apply_{cls.__name__}"
+    return apply
+
+
 def eager_target(node: Node) -> Any:
     # Dynamo's own checkpoint is meant to be traced: when run, it redraws random numbers.
     is_checkpoint = getattr(node.target, "__name__", None) == "tag_activation_checkpoint"

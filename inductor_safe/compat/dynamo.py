@@ -12,41 +12,99 @@ with required_of_torch():
     import torch._refs
     from torch._dynamo import (
         config,
+        convert_frame,
+        decorators,
         eval_frame,
         external_utils,
         lookup_backend,
         output_graph,
         pgo,
+        trace_rules,
         utils,
     )
+    from torch._dynamo.code_context import code_context
     from torch._dynamo.convert_frame import CatchErrorsWrapper
     from torch._dynamo.exc import (
         BackendCompilerFailed,
+        InternalTorchDynamoError,
+        ObservedException,
         RestartAnalysis,
-        SpeculationRestartAnalysis,
         TorchDynamoException,
         UncapturedHigherOrderOpError,
         Unsupported,
         raise_observed_exception,
         unimplemented,
     )
-    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.guards import (
+        GuardBuilder,
+        install_guard,
+        install_no_tensor_aliasing_guard,
+    )
+    from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.side_effects import SideEffects
-    from torch._dynamo.source import ConstantSource
-    from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
+    from torch._dynamo.source import (
+        AttrSource,
+        CallFunctionNoArgsSource,
+        ConstantSource,
+        DictGetItemSource,
+        GetItemSource,
+        GlobalSource,
+        LocalSource,
+        SkipGuardSource,
+        TypeDictSource,
+    )
+    from torch._dynamo.symbolic_convert import (
+        InliningInstructionTranslator,
+        InstructionTranslator,
+        InstructionTranslatorBase,
+    )
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-    from torch._dynamo.utils import counters
     from torch._dynamo.variables import (
         BuiltinVariable,
         ConstantVariable,
+        ConstDictVariable,
+        ListIteratorVariable,
+        PythonModuleVariable,
         SkipFunctionVariable,
+        StringFormatVariable,
         SymNodeVariable,
         TensorVariable,
         TorchInGraphFunctionVariable,
+        UserDefinedClassVariable,
+        UserDefinedObjectVariable,
+        UserFunctionVariable,
+        VariableTracker,
+    )
+    from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+    from torch._dynamo.variables.builtin import SetAttrBuiltinVariable
+    from torch._dynamo.variables.functions import (
+        LocalGeneratorObjectVariable,
+        WrapperUserFunctionVariable,
     )
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+    from torch._dynamo.variables.invoke_subgraph import InvokeSubgraphHigherOrderVariable
+    from torch._dynamo.variables.misc import (
+        AutogradFunctionContextVariable,
+        AutogradFunctionVariable,
+        RandomVariable,
+    )
+    from torch._dynamo.variables.sets import SetVariable
     from torch._functorch import config as functorch_config
+    from torch._prims_common import is_contiguous_or_false
 
     function_handlers = TorchInGraphFunctionVariable._get_handlers
     debug_get_cache_entry_list = eval_frame._debug_get_cache_entry_list
     foreach_lerp_, foreach_pow = torch._foreach_lerp_, torch._foreach_pow
+    nonrecursive_disable_code = decorators._nonrecursive_disable_wrapper_code
+    mark_static_address = torch._dynamo.mark_static_address
+    is_make_fx_tracing = torch.nn.modules.activation._is_make_fx_tracing
+    # Every spelling that Dynamo answers with True.
+    IS_COMPILING = (
+        torch.compiler.is_compiling,
+        torch.compiler.is_dynamo_compiling,
+        torch._utils.is_compiling,
+        external_utils.is_compiling,
+    )
+    pop_function_mode = torch._C._pop_torch_function_stack
+    push_function_mode = torch._C._push_on_torch_function_stack
+    count_function_modes = torch._C._len_torch_function_stack

@@ -1,18 +1,30 @@
-"""How a patch is put on Dynamo, and how it knows that the frame is this backend's."""
+"""How patches are put on Dynamo, and how they know that a frame is being traced for us."""
 
 from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from inductor_safe.compat.dynamo import unimplemented
+import torch
+
+from inductor_safe.compat.dynamo import function_handlers
+from inductor_safe.errors import UnsupportedTorchError
 
 # Dynamo's translator of the frame being compiled, if it is being compiled for us.
 our_translator: contextvars.ContextVar[Any] = contextvars.ContextVar("translator", default=None)
 
 _WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__self__")
+
+Action = Callable[..., Any]
+# The owner of the special handlers that Dynamo has for some of torch's functions.
+HANDLERS = "Dynamo's handlers"
+# The names of Dynamo's attribute lookup, which differ between releases.
+GETATTR = "var_getattr|getattro_impl|tp_getattro_impl"
 
 
 def is_ours(backend: Any) -> bool:
@@ -26,23 +38,104 @@ def is_ours(backend: Any) -> bool:
     return False
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+@dataclass(frozen=True)
+class Patch:
+    """`name` may list several spellings, as in "old|new". For `HANDLERS` it is a function."""
 
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    is_static = isinstance(vars(owner).get(name), staticmethod)
-    setattr(owner, name, staticmethod(patched) if is_static else patched)
-
-
-def break_graph(what: str, why: str) -> None:
-    unimplemented(
-        gb_type=f"inductor_safe leaves {what} to eager", context="", explanation=why, hints=[]
-    )
+    when: Literal["before", "after", "around", "always", "once", "needs"]
+    owner: Any
+    name: Any
+    action: Action
 
 
-def may_break_graph() -> bool:
-    translator = our_translator.get()
-    return translator is not None and not translator.one_graph
+def before(owner: Any, name: Any, action: Action) -> Patch:
+    """`action` gets the call's arguments. A result other than None stands in for Dynamo's."""
+    return Patch("before", owner, name, action)
+
+
+def after(owner: Any, name: Any, action: Action) -> Patch:
+    """`action` gets Dynamo's result, and then the call's arguments."""
+    return Patch("after", owner, name, action)
+
+
+def around(owner: Any, name: Any, action: Action) -> Patch:
+    """`action` gets Dynamo's function, and then the call's arguments."""
+    return Patch("around", owner, name, action)
+
+
+def always(owner: Any, name: Any, action: Action) -> Patch:
+    """As `around`, for what runs outside a trace. `action` must ask `is_ours` itself."""
+    return Patch("always", owner, name, action)
+
+
+def once(action: Action) -> Patch:
+    """`action` runs when the patches are installed."""
+    return Patch("once", None, None, action)
+
+
+def needs(owner: Any, name: str) -> Patch:
+    """Changes nothing, but stops the installation on a torch that lacks the name."""
+    return Patch("needs", owner, name, lambda: None)
+
+
+def install(patches: Iterable[tuple[str, Patch]]) -> None:
+    """Install all of the patches, each given with its entry's name, or raise and install none."""
+    by_target: dict[tuple[Any, Any], list[Patch]] = defaultdict(list)
+    for entry, patch in patches:
+        name = _spelling(entry, patch)
+        if patch.when != "needs":
+            by_target[patch.owner, name].append(patch)
+    steps = by_target.pop((None, None), [])
+    for (owner, name), found in by_target.items():
+        if owner is HANDLERS:
+            function_handlers()[name] = _patched(function_handlers()[name], found)
+        else:
+            patched = _patched(getattr(owner, name), found)
+            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            setattr(owner, name, staticmethod(patched) if is_static else patched)
+    for step in steps:
+        step.action()
+
+
+def _spelling(entry: str, patch: Patch) -> Any:
+    if patch.when == "once":
+        return None
+    if patch.owner is HANDLERS:
+        found = [patch.name] if patch.name in function_handlers() else []
+    else:
+        names = patch.name.split("|")
+        found = [name for name in names if name in vars(patch.owner)]
+        found += [name for name in names if hasattr(patch.owner, name)]
+    if not found:
+        owner, name = (getattr(part, "__name__", part) for part in (patch.owner, patch.name))
+        raise UnsupportedTorchError(f"torch {torch.__version__}: {entry} needs {name} of {owner}")
+    return found[0]
+
+
+def _patched(original: Action, patches: Sequence[Patch]) -> Action:
+    """One function for all patches of a target, since Dynamo's recursion is deep as it is."""
+
+    def actions(when: str) -> list[Action]:
+        return [patch.action for patch in patches if patch.when == when]
+
+    def nested(inner: Action, when: str) -> Action:
+        return functools.reduce(lambda f, outer: functools.partial(outer, f), actions(when), inner)
+
+    first, middle, last = actions("before"), nested(original, "around"), actions("after")
+
+    def when_ours(*args: Any, **kwargs: Any) -> Any:
+        if our_translator.get() is None:
+            return original(*args, **kwargs)
+        for action in first:
+            if (result := action(*args, **kwargs)) is not None:
+                break
+        else:
+            result = middle(*args, **kwargs)
+        for action in last:
+            action(result, *args, **kwargs)
+        return result
+
+    if not actions("always"):
+        return functools.wraps(original)(when_ours)
+    outermost = nested(when_ours, "always")
+    return functools.wraps(original)(lambda *args, **kwargs: outermost(*args, **kwargs))

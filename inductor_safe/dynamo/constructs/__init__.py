@@ -1,0 +1,17 @@
+"""The table. Each module holds one family, and each decorated probe in it is an entry."""
+
+from inductor_safe.dynamo.constructs import (  # noqa: F401
+    containers,
+    custom_functions,
+    exceptions,
+    generators,
+    identity,
+    lookups,
+    optimizers,
+    python_numbers,
+    questions,
+    regions,
+    rewrites,
+    stateful_objects,
+    tensor_objects,
+)

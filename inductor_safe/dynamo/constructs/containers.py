@@ -1,0 +1,147 @@
+"""Containers whose order, bounds or missing entries Dynamo loses sight of."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from typing import Any
+
+import torch
+
+from inductor_safe.compat.dynamo import (
+    AttrSource,
+    BuiltinVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    SetVariable,
+    SideEffects,
+    VariableBuilder,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import (
+    guard,
+    is_in_torch,
+    type_of,
+    value_at,
+)
+from inductor_safe.dynamo.patching import after, around, before, our_translator
+from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
+
+_IGNORE_ORDER = (sorted, set, frozenset, len, min, max, any, all)
+_SET_OPCODES = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP", "BINARY_OP")
+
+
+def _guard_missing_key(variable: Any, translator: Any, key: Any) -> None:
+    if variable.source and key not in variable:
+        if key.is_python_constant() and isinstance(value_at(variable.source), dict):
+            is_absent = key.as_python_constant() not in value_at(variable.source)
+            if is_absent:
+                guard(variable.source, "DICT_NOT_CONTAINS", key=key.as_python_constant())
+        else:
+            variable.install_dict_keys_match_guard()
+
+
+@construct(
+    "A key whose `KeyError` was caught, as in `os.environ.get`, is there at a later call.",
+    Remedy.GUARD,
+    before(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key),
+)
+def missing_keys(wrap: Any) -> Any:
+    def scale(x: Any, gains: Any) -> Any:
+        try:
+            return x * gains["all"]
+        except KeyError:
+            return x + 1
+
+    return [wrap(scale)(torch.ones(2), gains) for gains in ({}, {"all": 5})]
+
+
+def _replay_whole(effects: Any, variable: Any) -> None:
+    if isinstance(variable, ConstDictVariable) and isinstance(variable.items, OrderedDict):
+        if variable.source:
+            variable.install_dict_keys_match_guard()
+            our_translator.get().output.guard_on_key_order.add(variable.source)
+        variable.should_reconstruct_all = True
+
+
+@construct(
+    "The function reorders an `OrderedDict`.",
+    Remedy.TRACE,
+    before(SideEffects, "mutation", _replay_whole),
+    report="pytorch#198189",
+)
+def reordered_entries(wrap: Any) -> Any:
+    recent = OrderedDict(red=1, green=2)
+    wrap(lambda recent, x: (recent.move_to_end("red"), x + 1))(recent, torch.ones(2))
+    return list(recent)
+
+
+def _keep_bound(variable: Any, builder: Any, value: Any) -> None:
+    if type(value) is deque:
+        guard(AttrSource(builder.source, "maxlen"), "CONSTANT_MATCH")
+        variable.maxlen = ConstantVariable.create(value.maxlen)
+
+
+def _refuse_bounded_write(effects: Any, variable: Any) -> None:
+    is_given = variable.source and type_of(variable) is deque
+    if is_given and variable.maxlen.as_python_constant() is not None:
+        leave_to_python("a write to a deque with a maxlen")
+
+
+@construct(
+    "The function appends to a `deque` that has a `maxlen`.",
+    Remedy.BREAK,
+    after(VariableBuilder, "_wrap", _keep_bound),
+    before(SideEffects, "mutation", _refuse_bounded_write),
+)
+def bounded_deques(wrap: Any) -> Any:
+    return wrap(lambda q, x: (q.append(3), x * len(q)))(deque([1, 2], maxlen=2), torch.ones(2))
+
+
+def _note_consumer(call: Any, builtin: Any, *args: Any) -> Any:
+    consumers: list[Any] = notes("consumers", list)
+    consumers.append((builtin.fn, current_translator()))
+    try:
+        return call(builtin, *args)
+    finally:
+        consumers.pop()
+
+
+def _refuse_order(variable: Any, *_: Any) -> None:
+    translator = current_translator()
+    if type_of(variable) not in (set, frozenset) or len(variable.items) < 2:
+        return
+    consumer, caller = (notes("consumers", list) or [(None, None)])[-1]
+    if caller is translator and consumer in _IGNORE_ORDER:
+        return
+    if translator.current_instruction.opname in _SET_OPCODES or notes("set methods", list):
+        return
+    is_polyfill = "polyfills" in translator.f_code.co_filename
+    if is_in_torch(translator) and not is_polyfill:
+        return
+    real = value_at(variable.source)
+    is_as_given = not translator.output.side_effects.is_modified(variable)
+    if not (type(real) is set and is_as_given):
+        leave_to_python("the order of a set")
+
+
+def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: Any) -> Any:
+    if name == "pop":
+        _refuse_order(variable)
+    methods: list[str] = notes("set methods", list)
+    methods.append(name)
+    try:
+        return call(variable, translator, name, *args)
+    finally:
+        methods.pop()
+
+
+@construct(
+    "The function goes through a set, which Dynamo keeps in the order of insertion.",
+    Remedy.BREAK,
+    before(SetVariable, "tp_iter_impl", _refuse_order),
+    before(SetVariable, "unpack_var_sequence", _refuse_order),
+    around(SetVariable, "call_method", _inside_method),
+    around(BuiltinVariable, "call_function", _note_consumer),
+)
+def order_of_sets(wrap: Any) -> Any:
+    return wrap(lambda x, a, b: x[list({a, b})])(torch.arange(4), 3, 1)

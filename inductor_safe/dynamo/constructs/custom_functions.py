@@ -1,0 +1,112 @@
+"""`autograd.Function`, which Dynamo replaces by a forward and a backward graph of its own."""
+
+from __future__ import annotations
+
+import dis
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from inductor_safe.common.eager_graph import whole_function
+from inductor_safe.compat.core import in_function_transform
+from inductor_safe.compat.dynamo import (
+    AttrSource,
+    AutogradFunctionVariable,
+    SymNodeVariable,
+    TensorVariable,
+    utils,
+    wrap_fx_proxy,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import guard, is_programs, source_for
+from inductor_safe.dynamo.patching import before
+from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
+
+_METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
+_PURE_BUILTINS = frozenset(
+    {"abs", "all", "any", "bool", "enumerate", "float", "int", "isinstance", "len", "list", "max"}
+    | {"min", "range", "reversed", "sum", "tuple", "zip", "ValueError", "RuntimeError"}
+)
+_PURE_MODULES = ("torch", "math", "torch.nn.functional")
+_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
+_CONSTANTS = (int, float, str, type(None), torch.dtype)
+
+
+def _methods(cls: Any) -> Iterator[tuple[str, Any]]:
+    for name in _METHODS:
+        if (method := getattr(cls, name)) is not getattr(torch.autograd.Function, name):
+            yield name, method
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _is_self_contained(function: Any) -> bool:
+    """Whether it depends on its arguments alone, and calls nothing but torch and `math`."""
+    if not isinstance(function, types.FunctionType) or function.__closure__:
+        return False
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    if not all(isinstance(value, int | float | str | None) for value in defaults):
+        return False
+    for instruction in _instructions(function.__code__):
+        name = instruction.argval
+        if instruction.opname in _WRITES:
+            return False
+        if instruction.opname == "LOAD_GLOBAL" and name not in function.__globals__:
+            if name not in _PURE_BUILTINS:
+                return False
+        elif instruction.opname == "LOAD_GLOBAL":
+            value = function.__globals__[name]
+            if not isinstance(value, types.ModuleType) or value.__name__ not in _PURE_MODULES:
+                return False
+    return True
+
+
+def _is_graph_value(variable: Any) -> bool:
+    if isinstance(variable, TensorVariable | SymNodeVariable):
+        return True
+    is_constant = variable.is_python_constant()
+    return is_constant and isinstance(variable.as_python_constant(), _CONSTANTS)
+
+
+def _call_as_written(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    cls = variable.fn_cls
+    needs_gradient = torch.is_grad_enabled() and any(
+        isinstance(arg, TensorVariable) and arg.requires_grad is not False for arg in args
+    )
+    if not is_programs(cls) or not (needs_gradient or in_function_transform()):
+        return None
+    methods = dict(_methods(cls))
+    is_closed = all(map(_is_self_contained, methods.values()))
+    if is_closed and not kwargs and all(map(_is_graph_value, args)):
+        for name in methods:
+            guard(AttrSource(source_for(cls), name), "CLOSURE_MATCH")
+        operands = utils.proxy_args_kwargs(args, {})
+        proxy = translator.output.create_proxy("call_function", whole_function(cls), *operands)
+        return wrap_fx_proxy(translator, proxy)
+    names = {name for method in methods.values() for name in method.__code__.co_names}
+    if may_break_graph() or in_function_transform() or "set_materialize_grads" in names:
+        leave_to_python("an `autograd.Function` that reaches Python state")
+    return None
+
+
+@construct(
+    "A traced `autograd.Function` loses its derivatives under `torch.func`, its second "
+    "derivatives and `set_materialize_grads`, and its `backward` reads Python state too early.",
+    Remedy.BREAK,
+    before(AutogradFunctionVariable, "call_apply", _call_as_written),
+    report="pytorch#193279, pytorch#192985, pytorch#118396",
+)
+def custom_derivatives(wrap: Any) -> Any:
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    return wrap(lambda x: torch.func.grad(lambda x: Rounded.apply(x).sum())(x))(torch.ones(2))

@@ -1,0 +1,186 @@
+"""One object that is reached by two names."""
+
+from __future__ import annotations
+
+import types
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from inductor_safe.compat.dynamo import (
+    AttrSource,
+    GetItemSource,
+    InstructionTranslatorBase,
+    OutputGraph,
+    PythonModuleVariable,
+    SideEffects,
+    UserFunctionVariable,
+    VariableBuilder,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import (
+    UNKNOWN,
+    can_guard,
+    guard,
+    guard_distinct,
+    guard_same,
+    is_in_torch,
+    is_programs,
+    value_at,
+)
+from inductor_safe.dynamo.patching import GETATTR, after, before, our_translator
+from inductor_safe.dynamo.remedies import leave_to_python, notes
+
+_CONTAINERS = (dict, list, set, tuple)
+# Other guards fix these by value or by address.
+_FIXED = (Tensor, type, types.ModuleType, types.CellType, str, int, float, type(None))
+
+
+def _guard_second_name(builder: Any, value: Any) -> None:
+    """Dynamo does so itself, unless one name is a global and the other is not."""
+    effects = builder.tx.output.side_effects
+    if value in effects and not isinstance(value, type | types.ModuleType):
+        first = effects[value].source
+        if value_at(first) is value and value_at(builder.source) is value:
+            guard_same(builder.source, first)
+
+
+def _guard_apart(_: Any, output: Any, *__: Any, **___: Any) -> None:
+    effects = output.side_effects
+    sources: dict[type, list[Any]] = defaultdict(list)
+    written = set()
+    for value in {id(value): value for value in effects.keepalive}.values():
+        if value in effects and not isinstance(value, _FIXED):
+            variable = effects[value]
+            if value_at(variable.source) is value:
+                sources[type(value)].append(variable.source)
+                if effects.is_modified(variable):
+                    written.add(type(value))
+    for kind, found in sources.items():
+        # Other objects are compared and hashed by their addresses, even if nothing is written.
+        is_only_read = kind not in written and issubclass(kind, (*_CONTAINERS, nn.Module))
+        if len(found) > 1 and not is_only_read:
+            guard_distinct(found)
+
+
+@construct(
+    "Two names that led to two lists, dicts or objects come to lead to one, or the reverse.",
+    Remedy.GUARD,
+    before(VariableBuilder, "__call__", _guard_second_name),
+    after(OutputGraph, "compile_subgraph", _guard_apart),
+    report="pytorch#111562",
+)
+def shared_objects(wrap: Any) -> Any:
+    def record(written: Any, read: Any, x: Any) -> Any:
+        written.append(1)
+        return x + len(read)
+
+    run, both = wrap(record), list[int]()
+    return run([], [], torch.ones(2)), run(both, both, torch.ones(2))
+
+
+def _guard_comparison(translator: Any) -> None:
+    pointer = translator.instruction_pointer
+    if pointer is None or translator.instructions[pointer].opname != "IS_OP":
+        return
+    sources = [operand.source for operand in translator.stack[-2:]]
+    if is_in_torch(translator) or not all(map(can_guard, sources)):
+        return
+    left, right = map(value_at, sources)
+    is_bound = isinstance(left, types.MethodType | types.BuiltinMethodType)
+    if left is UNKNOWN or type(left) is not type(right) or is_bound or isinstance(left, _FIXED):
+        return
+    if left is right:
+        guard_same(*sources)
+    else:
+        guard_distinct(sources)
+
+
+@construct(
+    "`is` compares two objects, and later one name is bound to the other's object.",
+    Remedy.GUARD,
+    before(InstructionTranslatorBase, "step", _guard_comparison),
+    report="pytorch#196173",
+)
+def identity_tests(wrap: Any) -> Any:
+    run, one = wrap(lambda a, b, x: x + (a is b)), list[int]()
+    return run([], [], torch.ones(2)), run(one, one, torch.ones(2))
+
+
+def _note_cells(_: Any, variable: Any, *__: Any) -> None:
+    function, source = variable.fn, variable.get_source()
+    if is_programs(function) and value_at(source) is function:
+        cells = notes("cells", dict)
+        for index, cell in enumerate(function.__closure__ or ()):
+            place = GetItemSource(AttrSource(source, "__closure__"), index)
+            cells[place] = cell, function.__code__.co_freevars[index]
+
+
+def _guard_cells(_: Any, output: Any, *__: Any, **___: Any) -> None:
+    effects, root = output.side_effects, our_translator.get()
+    cells: dict[Any, tuple[Any, str]] = notes("cells", dict)
+    own = dict(zip(root.f_code.co_freevars, root.closure or (), strict=True))
+    named = [*cells.values(), *((cell, name) for name, cell in own.items())]
+    # Closures can share a cell only under one name.
+    written = {n for cell, n in named if cell in effects and effects.is_modified(effects[cell])}
+    first: dict[str, dict[int, Any]] = defaultdict(dict)
+    for place, (cell, name) in cells.items():
+        if name in own and name in written:  # No guard can reach the frame's own cells.
+            guard(place, "ID_MATCH")
+        elif cell is own.get(name):
+            contents = effects[cell].pre_existing_contents.source
+            guard_same(AttrSource(place, "cell_contents"), contents)
+        else:
+            guard_same(place, first[name].setdefault(id(cell), place))
+    for name in written:
+        if len(first[name]) > 1:
+            guard_distinct(list(first[name].values()))
+
+
+@construct(
+    "Two closures that had a variable each come to share one, or the reverse.",
+    Remedy.GUARD,
+    after(UserFunctionVariable, "bind_args", _note_cells),
+    after(OutputGraph, "compile_subgraph", _guard_cells),
+)
+def shared_cells(wrap: Any) -> Any:
+    def counter() -> Any:
+        count = 0
+
+        def bump() -> None:
+            nonlocal count
+            count += 1
+
+        return bump, lambda: count
+
+    run, x = wrap(lambda bump, read, x: (bump(), x + read())), torch.ones(2)
+    return run(counter()[0], counter()[1], x), run(*counter(), x)
+
+
+def _is_own_module(variable: Any) -> bool:
+    is_module = isinstance(variable, PythonModuleVariable)
+    return is_module and vars(variable.value) is our_translator.get().f_globals
+
+
+def _refuse_write(effects: Any, item: Any, *_: Any, **__: Any) -> None:
+    if _is_own_module(item):
+        leave_to_python("a global that is set as an attribute of its own module")
+
+
+def _refuse_read(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    if _is_own_module(variable) and name in translator.symbolic_globals:
+        leave_to_python("a global that is set, and then read as an attribute of its module")
+
+
+@construct(
+    "A global of the function's module is reached both by its name and through the module.",
+    Remedy.BREAK,
+    before(SideEffects, "store_attr", _refuse_write),
+    before(PythonModuleVariable, GETATTR, _refuse_read),
+)
+def globals_as_attributes(wrap: Any) -> Any:
+    module = types.ModuleType("program")
+    exec("gain = 1\ndef run(x, own):\n  own.gain = 2\n  return x * gain", vars(module))
+    return wrap(module.run)(torch.ones(2), module)

@@ -1,0 +1,234 @@
+"""State that Dynamo reads once and does not guard."""
+
+from __future__ import annotations
+
+import os
+import types
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from inductor_safe.compat.dynamo import (
+    AttrSource,
+    DictGetItemSource,
+    InliningInstructionTranslator,
+    InstructionTranslatorBase,
+    PythonModuleVariable,
+    SkipGuardSource,
+    TypeDictSource,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    VariableBuilder,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import (
+    guard,
+    is_in_torch,
+    is_programs,
+    source_for,
+    value_at,
+)
+from inductor_safe.dynamo.patching import GETATTR, after, around, before, our_translator
+from inductor_safe.dynamo.remedies import leave_to_python
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_DESCRIPTORS = (
+    *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+)
+# Python asks for these without naming them, and Dynamo only looks whether the class has them.
+_IMPLICIT = ("__bool__", "__len__", "__eq__", "__getattr__", "__setattr__", "__call__")
+
+
+def _guard_hooks(variable: Any, builder: Any, value: Any) -> None:
+    if not isinstance(value, nn.Module):
+        return
+    for name in _HOOKS:
+        if variable.source and name in vars(value):
+            guard(AttrSource(variable.source, name), "SEQUENCE_LENGTH")
+        guard(AttrSource(source_for(nn.modules.module), f"_global{name}"), "SEQUENCE_LENGTH")
+
+
+@construct(
+    "A hook is put on a module that had none, or on all modules, after the first call.",
+    Remedy.GUARD,
+    after(VariableBuilder, "_wrap", _guard_hooks),
+    report="pytorch#117758",
+)
+def module_hooks(wrap: Any) -> Any:
+    model = nn.Sequential(nn.Tanh())
+    run = wrap(lambda x: model(x))
+    run(torch.ones(2))
+    model[0].register_forward_hook(lambda module, args, output: output * 2)
+    return run(torch.ones(2))
+
+
+def _guard_classes(cls: type, name: str) -> bool:
+    """Guard the way along which Python looks for `name`. Returns whether a class has it."""
+    output = our_translator.get().output
+    effects = output.side_effects
+    for owner in cls.__mro__:
+        if owner in effects and effects.has_pending_mutation_of_attr(effects[owner], name):
+            leave_to_python("an attribute that the function has set on a class")
+        is_here = name in vars(owner)
+        if is_programs(owner):
+            entries = TypeDictSource(source_for(owner))
+            if not is_here:
+                guard(entries, "DICT_NOT_CONTAINS", key=name)
+            elif hasattr(type(vars(owner)[name]), "__get__"):
+                guard(DictGetItemSource(entries, name), "ID_MATCH")
+            else:  # Dynamo would read equal constants of two classes from the first of them.
+                getattr(output, "mro_source_cache", {}).clear()
+        if is_here:
+            return True
+    return False
+
+
+def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    value = variable.value
+    _guard_classes(type(value), name)
+    # Only a plain dict can be asked for without running the program's code.
+    has_entries = type(value).__dictoffset__ and not isinstance(value, type | types.MethodType)
+    if has_entries and name not in object.__getattribute__(value, "__dict__"):
+        is_dunder = name.startswith("__") and name.endswith("__")
+        if variable.source and not is_dunder and value_at(variable.source) is value:
+            guard(variable.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+
+
+def _guard_method(variable: Any, name: str) -> None:
+    if isinstance(variable, UserDefinedObjectVariable):
+        _guard_classes(type(variable.value), name)
+
+
+def _guard_class_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    effects = translator.output.side_effects
+    if not effects.has_pending_mutation_of_attr(variable, name):
+        _guard_classes(variable.value, name)
+
+
+def _guard_implicit_methods(variable: Any, builder: Any, value: Any) -> None:
+    if isinstance(variable, UserDefinedObjectVariable):
+        for name in _IMPLICIT:
+            _guard_classes(type(value), name)
+
+
+@construct(
+    "An attribute comes to hide another: on an instance, a subclass, a module or a proxy.",
+    Remedy.GUARD,
+    before(UserDefinedObjectVariable, GETATTR, _guard_lookup),
+    before(UserDefinedObjectVariable, "_maybe_get_baseclass_method", _guard_method),
+    before(UserDefinedClassVariable, GETATTR, _guard_class_lookup),
+    after(VariableBuilder, "_wrap", _guard_implicit_methods),
+    report="pytorch#197859",
+)
+def hidden_attributes(wrap: Any) -> Any:
+    model = nn.Module()
+    model.act = nn.Tanh()
+    run = wrap(lambda x: model.act(x))
+    run(torch.ones(2))
+    vars(model)["act"] = nn.Sigmoid()
+    return run(torch.ones(2))
+
+
+def _guard_presence(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    owner = getattr(variable, "value", None) or variable.fn
+    is_method = getattr(variable, "obj", None) is not None
+    is_torch = getattr(variable, "is_torch", False)
+    if variable.source and not (is_method or is_torch) and value_at(variable.source) is owner:
+        guard(variable.source, "HASATTR", attr=name)
+
+
+def _guard_absence(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    if not hasattr(getattr(variable, "value", None) or variable.fn, name):
+        _guard_presence(variable, translator, name)
+
+
+def _guard_builtin(translator: Any, instruction: Any) -> None:
+    if not is_in_torch(translator):
+        guard(source_for(translator.f_globals), "DICT_NOT_CONTAINS", key=instruction.argval)
+
+
+@construct(
+    "A Python module or a function gains an attribute, or a global comes to hide a builtin.",
+    Remedy.GUARD,
+    before(PythonModuleVariable, "call_obj_hasattr", _guard_presence),
+    before(UserFunctionVariable, "call_obj_hasattr", _guard_presence),
+    before(PythonModuleVariable, GETATTR, _guard_absence),
+    before(UserFunctionVariable, GETATTR, _guard_absence),
+    before(InstructionTranslatorBase, "load_builtin", _guard_builtin),
+)
+def new_names(wrap: Any) -> Any:
+    options = types.ModuleType("options")
+    run = wrap(lambda x: x + hasattr(options, "shift"))
+    run(torch.ones(2))
+    vars(options)["shift"] = True
+    return run(torch.ones(2))
+
+
+def _guard_code(variable: Any, parent: Any, args: Any, kwargs: Any) -> Any:
+    function = variable.fn
+    if not isinstance(function, types.FunctionType) or not is_programs(function):
+        return None
+    if value_at(source := variable.get_source()) is function:
+        guard(source, "CLOSURE_MATCH")
+        return None
+    # With no source, its defaults and its closure would be constants, and writes to them lost.
+    held = UserFunctionVariable(function, source=source_for(function))
+    return held.bind_args(parent, args, kwargs)
+
+
+@construct(
+    "A method's code is replaced, or it belongs to an object that the function makes.",
+    Remedy.GUARD,
+    before(UserFunctionVariable, "bind_args", _guard_code),
+    report="pytorch#197860, pytorch#197896",
+)
+def replaced_code(wrap: Any) -> Any:
+    class Loss:
+        def of(self, x: Any) -> Any:
+            return x * 2
+
+    loss = Loss()
+    run = wrap(lambda x: loss.of(x))
+    run(torch.ones(2))
+    Loss.of.__code__ = (lambda self, x: x * 3).__code__
+    return run(torch.ones(2))
+
+
+def _guard_callable(variable: Any, builder: Any, value: Any) -> None:
+    if isinstance(value, (type, *_DESCRIPTORS)) and value_at(builder.source) is value:
+        guard(builder.source, "ID_MATCH")
+
+
+@construct(
+    "A variable that held one class, or one method of a builtin type, comes to hold another.",
+    Remedy.GUARD,
+    after(VariableBuilder, "_wrap", _guard_callable),
+    report="pytorch#197811",
+)
+def exchanged_callables(wrap: Any) -> Any:
+    run, x = wrap(lambda how, x: how(x, x).relu()), torch.ones(2)
+    return [run(how, x) for how in (torch.Tensor.__sub__, torch.Tensor.__truediv__)]
+
+
+def _guard_environment(find: Any, translator: Any, name: str) -> Any:
+    *found, source = find(translator, name)
+    is_skipped = isinstance(source, SkipGuardSource) and name == "environ"
+    return (*found, source.base if is_skipped else source)
+
+
+@construct(
+    "An environment variable that `os.getenv` read has changed.",
+    Remedy.GUARD,
+    around(InliningInstructionTranslator, "get_globals_source_and_value", _guard_environment),
+    report="pytorch#189027",
+)
+def environment_variables(wrap: Any) -> Any:
+    run, results = wrap(lambda x: x * int(os.getenv("PROBE_GAIN", "1"))), []
+    for value in ("2", "5"):
+        with mock.patch.dict(os.environ, PROBE_GAIN=value):
+            results.append(run(torch.ones(2)))
+    return results

@@ -1,0 +1,246 @@
+"""Python's numbers, once Dynamo has made symbols of those that change."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node, Proxy
+
+from inductor_safe.compat.dynamo import (
+    BuiltinVariable,
+    ConstantVariable,
+    GuardBuilder,
+    InstructionTranslatorBase,
+    OutputGraph,
+    StringFormatVariable,
+    SymNodeVariable,
+    TensorVariable,
+    VariableTracker,
+    output_graph,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.patching import after, always, around, before, is_ours
+from inductor_safe.dynamo.remedies import (
+    EarlierCall,
+    break_graph,
+    leave_to_python,
+    may_break_graph,
+    notes,
+)
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONVERSIONS = ("", "!s", "!r", "!a")
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+
+
+def _fixed(variable: Any, translator: Any) -> Any:
+    """The number as a guarded constant, unless it comes from a tensor's values."""
+    if isinstance(variable, SymNodeVariable) and variable.sym_num.node.has_hint():
+        return ConstantVariable.create(variable.evaluate_expr(translator.output))
+    return variable
+
+
+def _round_or_format(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    is_special = builtin.fn is format or (builtin.fn is round and len(args) + len(kwargs) > 1)
+    if not is_special or all(arg.is_python_constant() for arg in [*args, *kwargs.values()]):
+        return None
+    if builtin.fn is round and not isinstance(args[0], SymNodeVariable):
+        return None
+    what = f"`{builtin.fn.__name__}` of a value that changes"
+    if may_break_graph():
+        break_graph(what)
+    fixed = [_fixed(arg, translator) for arg in args]
+    if all(arg.is_python_constant() for arg in fixed) and not kwargs:
+        return ConstantVariable.create(builtin.fn(*(arg.as_python_constant() for arg in fixed)))
+    return leave_to_python(what)
+
+
+@construct(
+    "`round` with digits, or `format`, is given a number that changes.",
+    Remedy.BREAK,
+    before(BuiltinVariable, "call_function", _round_or_format),
+    report="pytorch#198064",
+)
+def rounded_numbers(wrap: Any) -> Any:
+    return wrap(lambda x: x.sum() / round(len(x), -1), dynamic=True)(torch.ones(17))
+
+
+def _format_number(translator: Any, specification: Any, flags: int) -> Any:
+    number = translator.stack[-1]
+    if not specification.is_python_constant():
+        specification = _fixed(specification, translator)
+    if not isinstance(number, SymNodeVariable) or not specification.is_python_constant():
+        return None
+    template = f"{{{_CONVERSIONS[flags & 3]}:{specification.as_python_constant()}}}"
+    # The text is made after the graph. A use of it before then breaks the graph, if it may.
+    number = number.realize() if may_break_graph() else _fixed(number, translator)
+    translator.stack[-1] = StringFormatVariable.create(template, [number], {})
+    return True
+
+
+@construct(
+    "An f-string holds a number that changes.",
+    Remedy.TRACE,
+    before(InstructionTranslatorBase, "_format_value", _format_number),
+    report="pytorch#197093, pytorch#189830",
+)
+def formatted_numbers(wrap: Any) -> Any:
+    return wrap(lambda x: (x + 1, f"{len(x):03d}"), dynamic=True)(torch.ones(7))
+
+
+def _state_of(variable: Any, effects: Any) -> list[Any]:
+    state: list[Any] = []
+
+    def note(part: Any) -> None:
+        state.append(id(part))
+        state.extend(map(id, effects.store_attr_mutations.get(part, {}).values()))
+        if type(part) is TensorVariable:
+            fake = part.as_proxy().node.meta["example_value"]
+            state.append(None if fake.is_inference() else fake._version)
+
+    VariableTracker.visit(lambda part: note(part) if part.is_realized() else None, variable)
+    return state
+
+
+def _note_text(_: Any, translator: Any, *__: Any) -> None:
+    text = translator.stack[-1]
+    if type(text) is StringFormatVariable:
+        shown = notes("formatted values", dict)
+        for value in [*text.sym_args, *text.sym_kwargs.values()]:
+            if id(value) not in shown:
+                state = _state_of(value, translator.output.side_effects)
+                call = EarlierCall.now("the text of a value that is changed afterwards")
+                shown[id(value)] = value, state, call
+
+
+def _refuse_stale_text(text: Any, codegen: Any) -> None:
+    shown = notes("formatted values", dict)
+    for value in [*text.sym_args, *text.sym_kwargs.values()]:
+        if id(value) in shown:
+            _, state, call = shown[id(value)]
+            if _state_of(value, codegen.tx.output.side_effects) != state:
+                call.leave_to_python()
+
+
+@construct(
+    "A tensor or a container is formatted and then changed. Dynamo formats it after the graph.",
+    Remedy.BREAK,
+    after(InstructionTranslatorBase, "call_function", _note_text),
+    before(StringFormatVariable, "reconstruct", _refuse_stale_text),
+)
+def text_of_changed_values(wrap: Any) -> Any:
+    return wrap(lambda x: (f"{x}", x.add_(1)))(torch.ones(2))
+
+
+def _signs_of_zeros(value: Any) -> list[float]:
+    if isinstance(value, float):
+        return [] if value else [math.copysign(1, value)]
+    parts = (value.real, value.imag) if isinstance(value, complex) else value
+    if isinstance(parts, tuple | list):
+        return [sign for part in parts for sign in _signs_of_zeros(part)]
+    return []
+
+
+def _guard_signs(equals_match: Any, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+    equals_match(builder, guard, *args, **kwargs)
+    if not is_ours(getattr(builder.check_fn_manager.output_graph, "compiler_fn", None)):
+        return
+    if signs := _signs_of_zeros(builder.get(guard)):
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda value: _signs_of_zeros(value) == signs,
+            [f"the zeros in {guard.name} have the signs {signs}"],
+            guard.user_stack,
+        )
+
+
+@construct(
+    "A constant 0.0 becomes -0.0, which Dynamo's guard takes for the same.",
+    Remedy.GUARD,
+    always(GuardBuilder, "EQUALS_MATCH", _guard_signs),
+)
+def signed_zeros(wrap: Any) -> Any:
+    run = wrap(lambda x, zero: x * zero, dynamic=False)
+    return run(torch.ones(2), 0.0), run(torch.ones(2), -0.0)
+
+
+def _refuse_min_max(builtin: Any, translator: Any, *operands: Any) -> None:
+    if any(isinstance(value, SymNodeVariable) for value in operands):
+        is_rewritten = len({value.python_type() for value in operands if value is not None}) > 1
+    else:
+        is_rewritten = any(isinstance(value, TensorVariable) for value in operands)
+    if is_rewritten:
+        leave_to_python("Python's `min` or `max` of tensors, or of a float and an int")
+
+
+@construct(
+    "Python's `min` and `max` pick one operand. Dynamo's promote, spread NaN and split gradients.",
+    Remedy.BREAK,
+    before(BuiltinVariable, "_call_min_max_binary", _refuse_min_max),
+)
+def builtin_min_and_max(wrap: Any) -> Any:
+    return wrap(lambda a, b: max(a, b))(torch.ones(()), torch.tensor(torch.nan))
+
+
+def _hide_floats(insert_asserts: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """It passes over a node that has no example value."""
+    hidden: dict[Any, Any] = {}
+    floats: set[Any] = set()
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if not isinstance(value, _SYMBOLIC):
+            continue
+        if floats.intersection(node.all_input_nodes) and not node.meta.get("unbacked_bindings"):
+            hidden[node] = node.meta.pop("example_value")
+        if node in hidden or isinstance(value, torch.SymFloat):
+            floats.add(node)
+    try:
+        return insert_asserts(module, *args, **kwargs)
+    finally:
+        for node, value in hidden.items():
+            node.meta["example_value"] = value
+
+
+@construct(
+    "Dynamo merges float arithmetic that sympy finds equal, such as `a + b - a` and `b`.",
+    Remedy.TRACE,
+    around(output_graph, "insert_deferred_runtime_asserts", _hide_floats),
+)
+def merged_float_arithmetic(wrap: Any) -> Any:
+    run = wrap(lambda x, a, b: x * b + x * (a + b - a), dynamic=True)
+    return run(torch.ones(2, dtype=torch.float64), 0.3, 1e-9)
+
+
+def _is_symbolic(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), _SYMBOLIC)
+
+
+def _roundings(node: Node) -> int:
+    """How many float operations, up to two, lead to a symbolic number."""
+    operands = list(filter(_is_symbolic, node.all_input_nodes))
+    if not operands or not isinstance(node.meta["example_value"], torch.SymFloat):
+        return 0
+    return 1 + any(
+        n.op != "placeholder" and any(map(_is_symbolic, n.all_input_nodes)) for n in operands
+    )
+
+
+def _refuse_comparison(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
+    if not any(target is comparison for comparison in _COMPARISONS):
+        return
+    nodes = [arg.node for arg in args if isinstance(arg, Proxy)]
+    # Sympy has nothing to rearrange in a single operation.
+    if all(map(_is_symbolic, nodes)) and sum(map(_roundings, nodes)) > 1:
+        leave_to_python("a comparison of arithmetic on floats that change")
+
+
+@construct(
+    "A condition on arithmetic with changing floats is simplified as if floats did not round.",
+    Remedy.BREAK,
+    before(OutputGraph, "create_proxy", _refuse_comparison),
+)
+def conditions_on_floats(wrap: Any) -> Any:
+    run = wrap(lambda x, a, b: x + 1 if a + b - a == b else x * 3, dynamic=True)
+    return run(torch.ones(1), 0.3, 1e-9)

@@ -1,0 +1,188 @@
+"""A tensor's class, constructor, strides and `data`, as Python code sees them."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.overrides import TorchFunctionMode
+
+from inductor_safe.compat.core import storage_address, tree_leaves
+from inductor_safe.compat.dynamo import (
+    BuiltinVariable,
+    OutputGraph,
+    SetAttrBuiltinVariable,
+    TensorVariable,
+    UserDefinedClassVariable,
+    count_function_modes,
+    is_contiguous_or_false,
+    pop_function_mode,
+    push_function_mode,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import is_programs, type_of
+from inductor_safe.dynamo.patching import around, before
+from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
+
+_LAYOUT_QUESTIONS = ("is_contiguous", "stride", "dim_order")
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+
+def _shape_from_size(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    is_legacy = variable.value is Tensor or type(variable.value) is type(torch.FloatTensor)
+    if is_legacy and len(args) == 1 and type_of(args[0]) is torch.Size:
+        if sizes := list(args[0].items):
+            return variable.call_function(translator, sizes, kwargs)
+        leave_to_python("a legacy constructor that is given an empty `torch.Size`")
+    return None
+
+
+@construct(
+    "`torch.Tensor(size)` and its kin take a `torch.Size` as a shape. Dynamo passes a tuple.",
+    Remedy.TRACE,
+    before(UserDefinedClassVariable, "call_function", _shape_from_size),
+    report="pytorch#196467",
+)
+def legacy_constructors(wrap: Any) -> Any:
+    return wrap(lambda x: torch.Tensor(x.shape).fill_(1))(torch.ones(3, 2))
+
+
+def _fakes(node: Node) -> list[Tensor]:
+    return [v for v in tree_leaves(node.meta.get("example_value")) if isinstance(v, Tensor)]
+
+
+def _ancestry(node: Node) -> Iterator[Node]:
+    seen, pending = {node}, [node]
+    while pending:
+        yield (current := pending.pop())
+        pending += (new := [n for n in current.all_input_nodes if n not in seen])
+        seen.update(new)
+
+
+def _has_known_layout(node: Node) -> bool:
+    """Inputs' strides are guarded, and those of views follow from their bases'."""
+    operands = [operand for operand in node.all_input_nodes if _fakes(operand)]
+    if node.op == "placeholder" or node.target == "contiguous" or not operands:
+        return True
+    homes = {storage_address(fake) for fake in (*_fakes(node), *_fakes(operands[0]))}
+    return len(homes) == 1 and _has_known_layout(operands[0])
+
+
+def _refuse_layout(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    if name not in _LAYOUT_QUESTIONS or _has_known_layout(node := variable.as_proxy().node):
+        return
+    # Fake kernels go wrong where operands' layouts compete. Nothing less is worth a warning.
+    fakes = (fake for earlier in _ancestry(node) for fake in _fakes(earlier))
+    if may_break_graph() or not all(map(is_contiguous_or_false, fakes)):
+        leave_to_python("the strides of a tensor that the function has computed")
+
+
+@construct(
+    "The function asks for the strides of a result, which a fake kernel may have guessed wrong.",
+    Remedy.BREAK,
+    before(TensorVariable, "call_method", _refuse_layout),
+    report="pytorch#198364",
+)
+def guessed_strides(wrap: Any) -> Any:
+    run = wrap(lambda a, b: (c := torch.floor_divide(a, b)) + c.is_contiguous())
+    return run(torch.ones(4, 4).T, torch.ones(4, 4))
+
+
+def _refuse_data(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    is_named = len(args) == 3 and args[1].is_python_constant()
+    if is_named and isinstance(args[0], TensorVariable) and args[1].as_python_constant() == "data":
+        leave_to_python("an assignment to a tensor's `data`")
+
+
+@construct(
+    "A tensor's `data` is assigned. Dynamo keeps the old shape, and changes the old `data` too.",
+    Remedy.BREAK,
+    before(SetAttrBuiltinVariable, "call_function", _refuse_data),
+)
+def assigned_data(wrap: Any) -> Any:
+    def grow(table: Any) -> Any:
+        table.data = torch.cat([table, table])
+        return table.sum() / len(table)
+
+    return wrap(grow)(torch.ones(2))
+
+
+def _overridden(variable: Any) -> set[str]:
+    """The methods of `Tensor` that a subclass of the program's defines anew."""
+    if not isinstance(variable, TensorVariable):
+        return set()
+    return {
+        name
+        for owner in type_of(variable).__mro__
+        if is_programs(owner)
+        for name, member in vars(owner).items()
+        if isinstance(member, types.FunctionType | property) and hasattr(Tensor, name)
+    }
+
+
+def _refuse_operator(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    name = getattr(builtin.fn, "__name__", "").strip("_")
+    name = {"truth": "bool", "not": "bool"}.get(name, name)
+    plain = name[1:] if name.startswith("i") and hasattr(Tensor, f"__{name[1:]}__") else name
+    methods = {f"__{name}__", f"__{plain}__", f"__r{plain}__"}
+    if plain in _MIRRORED:
+        methods.add(f"__{_MIRRORED[plain]}__")
+    if any(_overridden(arg) & methods for arg in args[:2]):
+        leave_to_python("an operator that a subclass of `Tensor` defines")
+
+
+def _refuse_method(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    is_explicit = translator.f_code.co_name in (name, "__torch_function__")  # as through super()
+    if name.startswith("__") and not is_explicit and name in _overridden(variable):
+        leave_to_python("an operator that a subclass of `Tensor` defines")
+
+
+@construct(
+    "A subclass of `Tensor` defines an operator, such as `__add__`. Dynamo calls `Tensor`'s.",
+    Remedy.BREAK,
+    before(BuiltinVariable, "call_function", _refuse_operator),
+    before(BuiltinVariable, "_handle_insert_op_in_graph", _refuse_operator),
+    before(TensorVariable, "call_method", _refuse_method),
+)
+def subclass_operators(wrap: Any) -> Any:
+    class Angle(Tensor):
+        def __add__(self, other: Any) -> Any:
+            return torch.add(self, other).remainder(6)
+
+    return wrap(lambda x: x + 5)(torch.full((2,), 3).as_subclass(Angle)).tolist()
+
+
+def _without_modes(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    compiled = compile_graph(output, *args, **kwargs)
+    if not output.torch_function_mode_stack:
+        return compiled
+
+    def run(*inputs: Any) -> Any:
+        modes = [pop_function_mode() for _ in range(count_function_modes())]
+        try:
+            return compiled(*inputs)
+        finally:
+            for mode in reversed(modes):
+                push_function_mode(mode)
+
+    return run
+
+
+@construct(
+    "A `TorchFunctionMode` is active. It is traced into the graph, and then acts on it again.",
+    Remedy.TRACE,
+    around(OutputGraph, "call_user_compiler", _without_modes),
+)
+def function_modes(wrap: Any) -> Any:
+    class OneMore(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            return result + 1 if func is torch.mm else result
+
+    x = torch.ones(1, 1)
+    with OneMore():
+        return wrap(lambda x: torch.mm(x, x))(x)

@@ -1,0 +1,127 @@
+"""Guards that Dynamo lacks, and what must be known of a traced value to put one on it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inductor_safe.compat.dynamo import (
+    GlobalSource,
+    GuardBuilder,
+    LocalSource,
+    SkipGuardSource,
+    install_guard,
+    install_no_tensor_aliasing_guard,
+)
+from inductor_safe.dynamo.patching import our_translator
+from inductor_safe.dynamo.remedies import notes
+
+UNKNOWN = object()
+
+
+def package_of(value: Any) -> str:
+    """Where a function or a class was written. `functools.wraps` copies only `__module__`."""
+    home = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None)
+    return str(home).partition(".")[0]
+
+
+def is_torchs(value: Any) -> bool:
+    return package_of(value) == "torch"
+
+
+def is_programs(value: Any) -> bool:
+    """Whether a function or a class is the program's own or a library's, and so may change."""
+    return not is_torchs(value) and package_of(value) not in sys.stdlib_module_names
+
+
+def is_in_torch(translator: Any) -> bool:
+    return str(translator.f_globals.get("__name__")).partition(".")[0] == "torch"
+
+
+def type_of(variable: Any) -> type:
+    try:
+        return variable.python_type()
+    except NotImplementedError:
+        return object
+
+
+def function_of(variable: Any) -> Any:
+    """The function or class behind a callable variable, where there is one."""
+    fields = vars(variable.realize())
+    return fields.get("fn", fields.get("value", getattr(type(variable.realize()), "_fn", None)))
+
+
+def can_guard(source: Any) -> bool:
+    while hasattr(source, "base") and not isinstance(source, SkipGuardSource):
+        source = source.base
+    return isinstance(source, LocalSource | GlobalSource)
+
+
+def value_at(source: Any) -> Any:
+    if not can_guard(source):
+        return UNKNOWN
+    root = our_translator.get()
+    try:
+        return read(source, root.f_locals, root.f_globals)
+    except (AttributeError, LookupError, TypeError):  # Dynamo makes some sources up.
+        return UNKNOWN
+
+
+def read(source: Any, local_values: Any, global_values: Any) -> Any:
+    return source.get_value({"L": local_values, "G": global_values}, {}, {})
+
+
+def source_for(value: Any) -> Any:
+    """A way for guards to reach an object for which Dynamo has no path from the frame."""
+    return GlobalSource(our_translator.get().output.install_global_by_id("__held", value))
+
+
+def guard(source: Any, kind: str, **arguments: Any) -> None:
+    """Install one of Dynamo's own kinds of guard."""
+    key = source, kind, *arguments.values()
+    installed: set[Any] = notes("guards", set)
+    if key not in installed and can_guard(source):
+        installed.add(key)
+        build = getattr(GuardBuilder, kind)
+        install_guard(
+            source.make_guard(functools.partial(build, **arguments) if arguments else build)
+        )
+
+
+def guard_that(source: Any, holds: Callable[[Any], bool], text: str) -> None:
+    def add(builder: Any, made: Any) -> None:
+        builder.get_guard_manager(made).add_lambda_guard(holds, [text], made.user_stack)
+
+    install_guard(source.make_guard(add))
+
+
+def guard_together(sources: Sequence[Any], holds: Callable[..., bool], text: str) -> None:
+    """`holds` gets the sources' values. It runs last, when all other guards have passed."""
+    global_values = our_translator.get().f_globals
+
+    def check(local_values: Any) -> bool:
+        return holds(*(read(source, local_values, global_values) for source in sources))
+
+    def add(builder: Any, made: Any) -> None:
+        builder.guard_manager.root.add_epilogue_lambda_guard(check, [text], made.user_stack)
+
+    install_guard(sources[0].make_guard(add))
+
+
+def guard_distinct(sources: Sequence[Any]) -> None:
+    """No two of the sources may lead to one object."""
+
+    def add(builder: Any, made: Any) -> None:
+        names = [source.name for source in sources]
+        managers = [builder.get_guard_manager_from_source(source) for source in sources]
+        # Despite its name, it compares the addresses of any objects.
+        install_no_tensor_aliasing_guard(managers, names, [f"distinct: {', '.join(names)}"], None)
+
+    install_guard(sources[0].make_guard(add))
+
+
+def guard_same(first: Any, second: Any) -> None:
+    if first != second and can_guard(second):
+        guard(first, "DUPLICATE_INPUT", source_b=second)
