@@ -15,7 +15,12 @@ from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.common.ambient import ProcessState
 from inductor_safe.common.eager_graph import as_reentrant_operands
-from inductor_safe.compat.core import get_sequence_nr, set_grad_enabled, tree_leaves
+from inductor_safe.compat.core import (
+    exit_dual_level,
+    get_sequence_nr,
+    set_grad_enabled,
+    tree_leaves,
+)
 from inductor_safe.decisions import SourceLine
 
 # Their effects, or their answers, are not ATen calls.
@@ -50,7 +55,16 @@ class GraphRunner(Interpreter):
         """`floats` maps the id of each tensor that stands for a Python float to that float."""
         super().__init__(graph)
         self.extra_traceback = False
+        self._dual_level: int | None = None
         self.recorder, self.provenance, self.floats = recorder, provenance, floats
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run(*args, **kwargs)
+        except BaseException:
+            if self._dual_level is not None:  # Eager could not enter the level again.
+                exit_dual_level(level=self._dual_level)
+            raise
 
     def run_node(self, node: Node) -> Any:
         self.recorder.meta["stack_trace"] = node.meta.get("stack_trace")
@@ -87,6 +101,8 @@ class GraphRunner(Interpreter):
         # Only a call that takes no tensor can be one that changes a setting.
         settings = None if any(isinstance(a, Tensor) for a in args) else ProcessState.current()
         result = target(*args, **kwargs)
+        if name in ("_enter_dual_level", "_exit_dual_level"):
+            self._dual_level = result
         if settings and settings != ProcessState.current():
             self.recorder.settings_before = self.recorder.settings_before or settings
         if self.recorder.last_node() is last and _is_scalar_code(args, kwargs, result):

@@ -16,6 +16,7 @@ ATTRIBUTES = {
     "UntypedStorage": ("_cdata",),
     "ops.aten.add.Tensor": ("_dispatch_cache", "_op_dk", "_opname", "_schema"),
     "_C._FunctionBase": ("_raw_saved_tensors", "_sequence_nr", "maybe_clear_saved_tensors"),
+    "autograd.function.BackwardCFunction": ("_register_hook_dict", "_set_sequence_nr"),
     "autograd.Function": ("boxed_grads_call",),
     "autograd.forward_ad": ("_current_level",),
 }
@@ -71,6 +72,10 @@ with required_of_torch():
     # Autograd
     CreationMeta = torch._C._autograd.CreationMeta
     engine_run_backward = torch.autograd.graph._engine_run_backward
+    current_graph_task_id = torch._C._current_graph_task_id
+    exit_dual_level = torch._C._exit_dual_level
+    is_checkpoint_valid = torch.autograd._is_checkpoint_valid
+    will_engine_execute_node = torch._C._will_engine_execute_node
     get_creation_meta = torch._C._autograd._get_creation_meta
     get_current_graph_task_keep_graph = torch._C._autograd._get_current_graph_task_keep_graph
     get_sequence_nr = torch.autograd._get_sequence_nr

@@ -64,16 +64,19 @@ with required_of_torch():
         ConstantVariable,
         ConstDictVariable,
         ListIteratorVariable,
+        ListVariable,
         PythonModuleVariable,
         SkipFunctionVariable,
         StringFormatVariable,
         SymNodeVariable,
         TensorVariable,
         TorchInGraphFunctionVariable,
+        UnspecializedNNModuleVariable,
         UserDefinedClassVariable,
         UserDefinedObjectVariable,
         UserFunctionVariable,
         VariableTracker,
+        object_protocol,
     )
     from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
     from torch._dynamo.variables.builtin import SetAttrBuiltinVariable

@@ -19,6 +19,7 @@ from inductor_safe.dynamo.patching import our_translator
 from inductor_safe.dynamo.remedies import notes
 
 UNKNOWN = object()
+_IMMUTABLE_TYPE = 1 << 8
 
 
 def package_of(value: Any) -> str:
@@ -33,6 +34,8 @@ def is_torchs(value: Any) -> bool:
 
 def is_programs(value: Any) -> bool:
     """Whether a function or a class is the program's own or a library's, and so may change."""
+    if isinstance(value, type) and package_of(value) == "builtins":  # as one made by `exec`
+        return not value.__flags__ & _IMMUTABLE_TYPE
     return not is_torchs(value) and package_of(value) not in sys.stdlib_module_names
 
 

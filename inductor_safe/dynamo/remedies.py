@@ -115,6 +115,13 @@ def leave_to_python(what: str) -> None:
     tell(_approximated(what))
 
 
+def leave_frame_to_python(what: str) -> None:
+    """For what is found too late for a graph break."""
+    if may_break_graph():
+        raise SkipFrame(f"inductor_safe leaves {what} to Python")
+    tell(_approximated(what))
+
+
 def _approximated(what: str) -> Limit:
     return limit_here(f"Dynamo only approximates {what}")
 
@@ -136,7 +143,7 @@ class EarlierCall:
         if self.limit:
             return tell(self.limit)
         if self.site in _lessons().breaks:  # It was no call, so the graph could not break there.
-            raise SkipFrame(f"inductor_safe leaves {self.what} to Python")
+            leave_frame_to_python(self.what)
         _lessons().breaks[self.site] = self.what
         _start_again(self.what)
 

@@ -1,4 +1,4 @@
-"""Installed libraries that ask whether they are being compiled."""
+"""Libraries, installed or not, that ask whether they are being compiled."""
 
 import importlib.util
 import sys
@@ -9,6 +9,8 @@ import torch
 from inductor_safe.decisions import listening
 from inductor_safe.testing import assert_same_bits
 from tools.comparison import without_kernels
+
+pytestmark = pytest.mark.filterwarnings("error::inductor_safe.errors.LimitWarning")
 
 LIBRARY = """
 import contextvars
@@ -23,7 +25,7 @@ def third(x):
 
 def checked(x):
     if not torch.compiler.is_compiling():
-        CALLS.set(1)
+        CALLS.reset(CALLS.set(1))
     return x
 
 def third_if_finite(x):
@@ -89,7 +91,7 @@ def third_and_counted(x):
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
-    path = tmp_path / "site-packages" / "some_library.py"
+    path = tmp_path / "vendored" / "some_library.py"
     path.parent.mkdir()
     path.write_text(LIBRARY)
     spec = importlib.util.spec_from_file_location("some_library", path)
@@ -111,15 +113,14 @@ def test_a_library_takes_eagers_branch_wherever_it_can_be_traced(library, fullgr
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize(
-    "fullgraph", [False, pytest.param(True, marks=pytest.mark.xfail(raises=AssertionError))]
-)
-def test_a_branch_on_values_is_worth_a_graph_break(library, fullgraph):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_branch_on_values_gets_a_graph_break_or_a_guard(library, fullgraph):
     def fn(x):
         return library.third_if_finite(x + 1) * 2
 
-    x = torch.randn(999)
-    assert_same_bits(torch.compile(fn, backend=without_kernels, fullgraph=fullgraph)(x), fn(x))
+    compiled, x = torch.compile(fn, backend=without_kernels, fullgraph=fullgraph), torch.randn(999)
+    for x[0] in (0, torch.inf, 1):
+        assert_same_bits(compiled(x), fn(x))
 
 
 @pytest.mark.parametrize(
@@ -184,7 +185,6 @@ def test_the_answer_holds_after_any_number_of_guards(library):
     assert_same_bits(torch.compile(library.fn, backend=without_kernels)(x), library.fn(x))
 
 
-@pytest.mark.xfail(raises=AssertionError)
 def test_a_question_that_guards_both_a_context_variable_and_arithmetic(library):
     x = torch.randn(999)
     compiled = torch.compile(lambda x: library.third_if_counted(x), backend=without_kernels)

@@ -42,7 +42,7 @@ def test_other_backends_still_trace_an_optimizer_that_we_skipped():
 def test_another_thread_is_unaffected_while_we_trace():
     seen = []
 
-    @torch.compiler.allow_in_graph
+    @torch._dynamo.nonstrict_trace
     def look_around(x):
         def look():
             seen.append((torch._dynamo.config.enable_dynamo_decompositions, decomposed_dropout()))
@@ -58,7 +58,7 @@ def test_another_thread_is_unaffected_while_we_trace():
 
 
 def test_ctrl_c_under_dynamo_leaves_no_patch_active():
-    @torch.compiler.allow_in_graph
+    @torch._dynamo.nonstrict_trace
     def interrupt(x):
         raise KeyboardInterrupt
 

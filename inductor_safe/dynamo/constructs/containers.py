@@ -12,6 +12,7 @@ from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
     ConstDictVariable,
+    ListVariable,
     SetVariable,
     SideEffects,
     VariableBuilder,
@@ -20,6 +21,7 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     guard,
     is_in_torch,
+    is_programs,
     type_of,
     value_at,
 )
@@ -97,6 +99,22 @@ def bounded_deques(wrap: Any) -> Any:
     return wrap(lambda q, x: (q.append(3), x * len(q)))(deque([1, 2], maxlen=2), torch.ones(2))
 
 
+def _refuse_subclass_write(effects: Any, variable: Any) -> None:
+    if isinstance(variable, SetVariable) and is_programs(type(value_at(variable.source))):
+        leave_to_python("a write to a subclass of `set`")
+
+
+@construct(
+    "The function changes an instance of a subclass of `set`. Dynamo drops the change.",
+    Remedy.BREAK,
+    before(SideEffects, "mutation", _refuse_subclass_write),
+)
+def set_subclasses(wrap: Any) -> Any:
+    seen = type("Seen", (set,), {"__module__": __name__})()
+    wrap(lambda x: (seen.add(1), x + 1))(torch.ones(2))
+    return len(seen)
+
+
 def _note_consumer(call: Any, builtin: Any, *args: Any) -> Any:
     consumers: list[Any] = notes("consumers", list)
     consumers.append((builtin.fn, current_translator()))
@@ -124,6 +142,11 @@ def _refuse_order(variable: Any, *_: Any) -> None:
         leave_to_python("the order of a set")
 
 
+def _refuse_extension(variable: Any, translator: Any, name: str, args: Any, *_: Any) -> None:
+    if name == "extend" and args and isinstance(args[0], SetVariable):
+        _refuse_order(args[0].realize())
+
+
 def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: Any) -> Any:
     if name == "pop":
         _refuse_order(variable)
@@ -140,6 +163,7 @@ def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: 
     Remedy.BREAK,
     before(SetVariable, "tp_iter_impl", _refuse_order),
     before(SetVariable, "unpack_var_sequence", _refuse_order),
+    before(ListVariable, "call_method", _refuse_extension),
     around(SetVariable, "call_method", _inside_method),
     around(BuiltinVariable, "call_function", _note_consumer),
 )

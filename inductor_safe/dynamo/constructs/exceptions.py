@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from inductor_safe.common.limits import Limit
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
     CatchErrorsWrapper,
@@ -95,7 +96,7 @@ def _skip_if_failed(convert: Any, converter: Any, frame: Any, *args: Any, **kwar
 )
 def failures_of_dynamo(wrap: Any) -> Any:
     forbidden = torch.compiler.disable(lambda x: x)
-    forbidden._dynamo_forbidden = True  # type: ignore[attr-defined]
+    forbidden._dynamo_forbidden = True
     return wrap(lambda x: forbidden(x + 1))(torch.ones(2))
 
 
@@ -145,6 +146,10 @@ def _is_suppressed(translator: Any) -> bool:
     return any(isinstance(manager.value, contextlib.suppress) for manager in managers)
 
 
+def _lost_effects() -> list[Limit]:
+    return notes("lost effects", list)
+
+
 def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
     if not kind.startswith("call") or not _may_raise(target, args):
         return
@@ -155,13 +160,13 @@ def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, *
             leave_to_python("a call that may raise inside `try`")
     effects = output.side_effects
     given = (v for v in effects.id_to_variable.values() if v.source is not None)
-    if not notes("lost effects", list) and any(map(effects.is_modified, given)):
+    if not _lost_effects() and any(map(effects.is_modified, given)):
         what = "the graph raised, so the changes that Python made before this line are lost"
-        notes("lost effects", list).append(limit_here(what, "Put a graph break before the line"))
+        _lost_effects().append(limit_here(what, "Put a graph break before the line"))
 
 
 def _tell_of_lost_effects(compile_graph: Any, *args: Any, **kwargs: Any) -> Any:
-    compiled, lost = compile_graph(*args, **kwargs), notes("lost effects", list)
+    compiled, lost = compile_graph(*args, **kwargs), _lost_effects()
     if not lost:
         return compiled
 

@@ -31,7 +31,7 @@ from inductor_safe.dynamo.guarding import (
     value_at,
 )
 from inductor_safe.dynamo.patching import GETATTR, after, before, our_translator
-from inductor_safe.dynamo.remedies import leave_to_python, notes
+from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTAINERS = (dict, list, set, tuple)
 # Other guards fix these by value or by address.
@@ -79,6 +79,39 @@ def shared_objects(wrap: Any) -> Any:
 
     run, both = wrap(record), list[int]()
     return run([], [], torch.ones(2)), run(both, both, torch.ones(2))
+
+
+def _refuse_shared_entries(output: Any, *_: Any, **__: Any) -> None:
+    effects, root = output.side_effects, our_translator.get()
+    given = [value for value in effects.keepalive if value in effects and effects[value].source]
+    owners = {
+        id(object.__getattribute__(v, "__dict__")): effects[v]
+        for v in given
+        if type(v).__dictoffset__ and not isinstance(v, _FIXED)
+    }
+    for entries in (value for value in given if type(value) is dict):
+        if entries is root.f_globals:
+            is_owner_written = bool(root.symbolic_globals)
+        elif id(entries) in owners:
+            is_owner_written = effects.is_modified(owners[id(entries)])
+        else:
+            continue
+        if is_owner_written or effects.is_modified(effects[entries]):
+            leave_frame_to_python("a write to an object that is also reached through its dict")
+
+
+@construct(
+    "An object's attributes, or the globals, are also reached as a dict, and one is written.",
+    Remedy.BREAK,
+    before(OutputGraph, "compile_subgraph", _refuse_shared_entries),
+)
+def attributes_as_dicts(wrap: Any) -> Any:
+    def step(options: Any, entries: Any, x: Any) -> Any:
+        entries["gain"] = 2
+        return x * options.gain
+
+    options = types.SimpleNamespace(gain=1)
+    return wrap(step)(options, vars(options), torch.ones(2))
 
 
 def _guard_comparison(translator: Any) -> None:

@@ -14,6 +14,7 @@ from inductor_safe.compat.dynamo import (
     AttrSource,
     DictGetItemSource,
     InliningInstructionTranslator,
+    InstructionTranslator,
     InstructionTranslatorBase,
     PythonModuleVariable,
     SkipGuardSource,
@@ -22,13 +23,16 @@ from inductor_safe.compat.dynamo import (
     UserDefinedObjectVariable,
     UserFunctionVariable,
     VariableBuilder,
+    object_protocol,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     guard,
+    guard_that,
     is_in_torch,
     is_programs,
     source_for,
+    type_of,
     value_at,
 )
 from inductor_safe.dynamo.patching import GETATTR, after, around, before, our_translator
@@ -66,13 +70,16 @@ def module_hooks(wrap: Any) -> Any:
     return run(torch.ones(2))
 
 
-def _guard_classes(cls: type, name: str) -> bool:
-    """Guard the way along which Python looks for `name`. Returns whether a class has it."""
+def _guard_classes(cls: type, name: str) -> Any:
+    """Guard the way along which Python looks for `name`. Returns what the function set there."""
     output = our_translator.get().output
     effects = output.side_effects
     for owner in cls.__mro__:
         if owner in effects and effects.has_pending_mutation_of_attr(effects[owner], name):
-            leave_to_python("an attribute that the function has set on a class")
+            pending = effects.load_attr(effects[owner], name)
+            if hasattr(type_of(pending), "__get__"):
+                leave_to_python("a method that the function has set on a class")
+            return pending
         is_here = name in vars(owner)
         if is_programs(owner):
             entries = TypeDictSource(source_for(owner))
@@ -83,19 +90,27 @@ def _guard_classes(cls: type, name: str) -> bool:
             else:  # Dynamo would read equal constants of two classes from the first of them.
                 getattr(output, "mro_source_cache", {}).clear()
         if is_here:
-            return True
-    return False
+            break
+    return None
 
 
-def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
     value = variable.value
-    _guard_classes(type(value), name)
-    # Only a plain dict can be asked for without running the program's code.
-    has_entries = type(value).__dictoffset__ and not isinstance(value, type | types.MethodType)
-    if has_entries and name not in object.__getattribute__(value, "__dict__"):
-        is_dunder = name.startswith("__") and name.endswith("__")
-        if variable.source and not is_dunder and value_at(variable.source) is value:
-            guard(variable.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+    set_on_class = _guard_classes(type(value), name)
+    if not type(value).__dictoffset__ or isinstance(value, type | types.MethodType):
+        return set_on_class
+    names = list(object.__getattribute__(value, "__dict__"))
+    if name in names or translator.output.side_effects.has_pending_mutation_of_attr(variable, name):
+        return None
+    if name == "__dict__" and not is_in_torch(translator) and value_at(variable.source) is value:
+        guard_that(
+            variable.source,
+            lambda found: list(object.__getattribute__(found, "__dict__")) == names,
+            f"{variable.source.name} has the attributes {names}",
+        )
+    elif not name.endswith("__") and value_at(variable.source) is value:
+        guard(variable.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+    return set_on_class
 
 
 def _guard_method(variable: Any, name: str) -> None:
@@ -103,16 +118,22 @@ def _guard_method(variable: Any, name: str) -> None:
         _guard_classes(type(variable.value), name)
 
 
-def _guard_class_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
-    effects = translator.output.side_effects
-    if not effects.has_pending_mutation_of_attr(variable, name):
-        _guard_classes(variable.value, name)
+def _guard_class_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
+    return _guard_classes(variable.value, name)
 
 
 def _guard_implicit_methods(variable: Any, builder: Any, value: Any) -> None:
     if isinstance(variable, UserDefinedObjectVariable):
         for name in _IMPLICIT:
             _guard_classes(type(value), name)
+
+
+def _forget_slots(run: Any, translator: Any) -> Any:
+    """Dynamo remembers for good which special methods a class has."""
+    for function in vars(object_protocol).values():
+        if hasattr(function, "cache_clear") and function.__module__ == object_protocol.__name__:
+            function.cache_clear()
+    return run(translator)
 
 
 @construct(
@@ -122,6 +143,7 @@ def _guard_implicit_methods(variable: Any, builder: Any, value: Any) -> None:
     before(UserDefinedObjectVariable, "_maybe_get_baseclass_method", _guard_method),
     before(UserDefinedClassVariable, GETATTR, _guard_class_lookup),
     after(VariableBuilder, "_wrap", _guard_implicit_methods),
+    around(InstructionTranslator, "run", _forget_slots),
     report="pytorch#197859",
 )
 def hidden_attributes(wrap: Any) -> Any:
@@ -174,6 +196,8 @@ def _guard_code(variable: Any, parent: Any, args: Any, kwargs: Any) -> Any:
         return None
     if value_at(source := variable.get_source()) is function:
         guard(source, "CLOSURE_MATCH")
+        if "__file__" not in function.__globals__:  # `exec` can give one code other globals.
+            guard(AttrSource(source, "__globals__"), "ID_MATCH")
         return None
     # With no source, its defaults and its closure would be constants, and writes to them lost.
     held = UserFunctionVariable(function, source=source_for(function))

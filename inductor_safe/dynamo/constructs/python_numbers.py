@@ -38,19 +38,24 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 
 def _fixed(variable: Any, translator: Any) -> Any:
     """The number as a guarded constant, unless it comes from a tensor's values."""
+    if isinstance(variable, StringFormatVariable):
+        parts = [_fixed(part, translator) for part in variable.sym_args]
+        return StringFormatVariable.create(variable.format_string, parts, variable.sym_kwargs)
     if isinstance(variable, SymNodeVariable) and variable.sym_num.node.has_hint():
         return ConstantVariable.create(variable.evaluate_expr(translator.output))
     return variable
 
 
 def _round_or_format(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-    is_special = builtin.fn is format or (builtin.fn is round and len(args) + len(kwargs) > 1)
-    if not is_special or all(arg.is_python_constant() for arg in [*args, *kwargs.values()]):
+    if builtin.fn is not format and (builtin.fn is not round or len(args) + len(kwargs) < 2):
+        return None
+    args = [arg.realize() for arg in args]
+    if builtin.fn is round and all(arg.is_python_constant() for arg in [*args, *kwargs.values()]):
         return None
     if builtin.fn is round and not isinstance(args[0], SymNodeVariable):
         return None
     what = f"`{builtin.fn.__name__}` of a value that changes"
-    if may_break_graph():
+    if may_break_graph() and not all(arg.is_python_constant() for arg in args):
         break_graph(what)
     fixed = [_fixed(arg, translator) for arg in args]
     if all(arg.is_python_constant() for arg in fixed) and not kwargs:
@@ -68,23 +73,20 @@ def rounded_numbers(wrap: Any) -> Any:
     return wrap(lambda x: x.sum() / round(len(x), -1), dynamic=True)(torch.ones(17))
 
 
-def _format_number(translator: Any, specification: Any, flags: int) -> Any:
-    number = translator.stack[-1]
-    if not specification.is_python_constant():
-        specification = _fixed(specification, translator)
+def _format_number(format_value: Any, translator: Any, specification: Any, flags: int) -> None:
+    number, specification = translator.stack[-1].realize(), _fixed(specification, translator)
     if not isinstance(number, SymNodeVariable) or not specification.is_python_constant():
-        return None
+        return format_value(translator, specification, flags)
     template = f"{{{_CONVERSIONS[flags & 3]}:{specification.as_python_constant()}}}"
     # The text is made after the graph. A use of it before then breaks the graph, if it may.
-    number = number.realize() if may_break_graph() else _fixed(number, translator)
+    number = number if may_break_graph() else _fixed(number, translator)
     translator.stack[-1] = StringFormatVariable.create(template, [number], {})
-    return True
 
 
 @construct(
     "An f-string holds a number that changes.",
     Remedy.TRACE,
-    before(InstructionTranslatorBase, "_format_value", _format_number),
+    around(InstructionTranslatorBase, "_format_value", _format_number),
     report="pytorch#197093, pytorch#189830",
 )
 def formatted_numbers(wrap: Any) -> Any:
@@ -108,7 +110,7 @@ def _state_of(variable: Any, effects: Any) -> list[Any]:
 def _note_text(_: Any, translator: Any, *__: Any) -> None:
     text = translator.stack[-1]
     if type(text) is StringFormatVariable:
-        shown = notes("formatted values", dict)
+        shown: dict[int, Any] = notes("formatted values", dict)
         for value in [*text.sym_args, *text.sym_kwargs.values()]:
             if id(value) not in shown:
                 state = _state_of(value, translator.output.side_effects)
@@ -117,7 +119,7 @@ def _note_text(_: Any, translator: Any, *__: Any) -> None:
 
 
 def _refuse_stale_text(text: Any, codegen: Any) -> None:
-    shown = notes("formatted values", dict)
+    shown: dict[int, Any] = notes("formatted values", dict)
     for value in [*text.sym_args, *text.sym_kwargs.values()]:
         if id(value) in shown:
             _, state, call = shown[id(value)]

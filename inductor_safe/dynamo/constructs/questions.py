@@ -37,6 +37,7 @@ from inductor_safe.dynamo.patching import HANDLERS, always, before, is_ours
 from inductor_safe.dynamo.remedies import attempt, attempts, leave_to_python, may_break_graph
 
 _ASKS = "code that asks `is_compiling()` is told yes, since eager's branch needs a graph break"
+_ASK_FOR_OTHERS = ("_call_impl", "is_compiling")
 # A guard may repeat these: they are cheap, draw nothing and write nothing.
 _REPEATABLE = frozenset(
     {"all", "any", "sum", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "to", "bool", "long"}
@@ -48,7 +49,7 @@ _REPEATABLE = frozenset(
 def _answer(variable: Any, translator: Any, *_: Any, **__: Any) -> Any:
     if translator.f_code is nn.TransformerEncoder.forward.__code__:
         return leave_to_python("the padding mask of `nn.TransformerEncoder`")
-    is_machinery = is_in_torch(translator) and translator.f_code.co_name != "_call_impl"
+    is_machinery = is_in_torch(translator) and translator.f_code.co_name not in _ASK_FOR_OTHERS
     return None if is_machinery or not attempt(_ASKS) else ConstantVariable.create(False)
 
 
@@ -74,7 +75,7 @@ def _ask_absent_accelerator(variable: Any, translator: Any, args: Any, kwargs: A
 
 def _repeatable(condition: Node) -> tuple[GraphModule, list[Any]] | None:
     """The condition as a function of the frame's inputs, and the sources of those."""
-    needed, nodes = {condition}, []
+    needed, nodes = {condition}, list[Node]()
     for node in reversed(condition.graph.nodes):
         if node in needed:
             nodes.insert(0, node)

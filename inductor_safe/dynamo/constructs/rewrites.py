@@ -148,17 +148,19 @@ def _refuse_setting(effects: Any, item: Any, *_: Any, **__: Any) -> None:
     before(SideEffects, "store_attr", _refuse_setting),
 )
 def backend_settings(wrap: Any) -> Any:
+    onednn: Any = torch.backends.mkldnn
+
     def without_onednn(x: Any) -> Any:
-        torch.backends.mkldnn.enabled = False
+        onednn.enabled = False
         result = F.gelu(x)
-        torch.backends.mkldnn.enabled = True
+        onednn.enabled = True
         return result
 
-    was_enabled = torch.backends.mkldnn.enabled
+    was_enabled = onednn.enabled
     try:
         return wrap(without_onednn)(torch.randn(999))
     finally:
-        torch.backends.mkldnn.enabled = was_enabled
+        onednn.enabled = was_enabled
 
 
 def _keep_indexing(remove_unused: Any, output: Any) -> None:

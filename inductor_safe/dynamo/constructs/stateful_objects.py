@@ -5,30 +5,38 @@ from __future__ import annotations
 import contextvars
 import functools
 import random
+import threading
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from inductor_safe.common.ambient import set_generator
 from inductor_safe.compat.dynamo import (
     AttrSource,
     CallFunctionNoArgsSource,
     ConstantVariable,
+    InstructionTranslator,
     OutputGraph,
     RandomVariable,
     SideEffects,
+    UnspecializedNNModuleVariable,
     UserDefinedObjectVariable,
+    UserFunctionVariable,
     VariableTracker,
     WrapperUserFunctionVariable,
+    convert_frame,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     can_guard,
     guard,
     guard_that,
+    is_programs,
     package_of,
     source_for,
 )
-from inductor_safe.dynamo.patching import around, before
+from inductor_safe.dynamo.patching import always, around, before
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type)
@@ -57,6 +65,64 @@ def random_generators(wrap: Any) -> Any:
     source = random.Random(1)
     jitter = wrap(lambda x: x * source.random())
     return [jitter(torch.ones(2)) for _ in range(3)]
+
+
+def _refuse_lazy_module(variable: Any, *_: Any) -> None:
+    module = variable.value
+    if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):
+        leave_to_python("the first call of a lazy module")
+
+
+@construct(
+    "A lazy module draws its weights while it is traced, and Dynamo then rewinds the generator.",
+    Remedy.BREAK,
+    before(UnspecializedNNModuleVariable, "call_function", _refuse_lazy_module),
+)
+def lazy_modules(wrap: Any) -> Any:
+    layer = torch.nn.LazyLinear(2)
+    return wrap(lambda x: layer(x + torch.rand(2)))(torch.ones(2))
+
+
+# The generators' states at the end of the last pass that this thread made for us.
+_states = threading.local()
+
+
+def _note_states(run: Any, translator: Any) -> Any:
+    try:
+        return run(translator)
+    finally:
+        has_drawn = translator.output.random_calls
+        _states.found = torch.get_rng_state(), None if has_drawn else random.getstate()
+
+
+def _keep_draws(trace_frame: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return trace_frame(*args, **kwargs)
+    finally:
+        if found := vars(_states).pop("found", None):
+            set_generator(found[0])
+            if found[1]:
+                random.setstate(found[1])
+
+
+@construct(
+    "Another thread draws during a compilation. Dynamo rewinds the generators, so it draws the "
+    "same numbers again.",
+    Remedy.TRACE,
+    around(InstructionTranslator, "run", _note_states),
+    always(convert_frame, "trace_frame", _keep_draws),
+)
+def draws_of_other_threads(wrap: Any) -> Any:
+    drawer = threading.Thread(target=torch.rand, args=(1,))
+
+    @torch.compiler.assume_constant_result
+    def wait_for_drawer() -> None:
+        if drawer.ident is None:
+            drawer.start()
+            drawer.join()
+
+    wrap(lambda x: (wait_for_drawer(), x + 1))(torch.ones(2))
+    return torch.rand(1)
 
 
 def _is_immutable(value: Any) -> bool:
@@ -124,6 +190,34 @@ def cached_functions(wrap: Any) -> Any:
     return run(torch.ones(2)), run(torch.ones(2))
 
 
+def _guard_constant_result(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    if not variable.is_constant or not is_programs(function := variable.fn):
+        return None
+    if all(map(_is_plain_constant, [*args, *kwargs.values()])) and not variable.self_args():
+        values = [arg.as_python_constant() for arg in args]
+        named = {name: arg.as_python_constant() for name, arg in kwargs.items()}
+        ask = functools.partial(function, *values, **named)
+        if _is_immutable(answer := ask()) and ask() == answer:
+            text = f"{function.__name__} gives {answer!r}"
+            guard_that(source_for(ask), lambda ask: ask() == answer, text)
+            return VariableTracker.build(translator, answer)
+    return None
+
+
+@construct(
+    "A function marked with `assume_constant_result` comes to give another constant.",
+    Remedy.GUARD,
+    before(UserFunctionVariable, "call_function", _guard_constant_result),
+)
+def assumed_constants(wrap: Any) -> Any:
+    gains = [2]
+    gain = torch.compiler.assume_constant_result(lambda: gains[-1])
+    run = wrap(lambda x: x * gain())
+    run(torch.ones(2))
+    gains.append(3)
+    return run(torch.ones(2))
+
+
 def _settings() -> list[tuple[Any, Any, Any, EarlierCall]]:
     """The variable, the value, the token and the call of each `set` that has not been reset."""
     return notes("context variables", list)
@@ -159,8 +253,8 @@ def _use_context(variable: Any, translator: Any, name: str, args: Any, kwargs: A
 
 
 def _refuse_lasting_settings(*_: Any, **__: Any) -> None:
-    for *_, call in _settings():
-        call.leave_to_python()
+    for setting in _settings():
+        setting[-1].leave_to_python()
 
 
 @construct(

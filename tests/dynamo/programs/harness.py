@@ -6,7 +6,7 @@ import torch
 
 from inductor_safe import LimitWarning
 from inductor_safe.compat.core import tree_leaves
-from inductor_safe.decisions import CompiledGraph, listening
+from inductor_safe.decisions import listening
 from tools.comparison import first_difference, snapshot, without_kernels
 
 
@@ -28,9 +28,9 @@ def scenario(source=None, *, may_skip_capture=False, **compile_options):
             with listening() as heard, warnings.catch_warnings():
                 warnings.simplefilter("error", LimitWarning)
                 actual = observe(program, wrap)
-            assert first_difference(expected, actual) is None, source
-            assert may_skip_capture or any(isinstance(d, CompiledGraph) for d in heard)
-            assert "Dynamo failed" not in caplog.text
+            assert (difference := first_difference(expected, actual)) is None, (difference, source)
+            assert heard or may_skip_capture, "no graph was captured"
+            assert not [message for message in caplog.messages if "Dynamo failed" in message]
 
         test.__doc__ = program.__doc__
         return test

@@ -115,7 +115,7 @@ PROGRAMS = {
         f = lambda x: x * g()
         def change(): globals()['g'] = make(B)""",
     "same_code_other_globals": """
-        spaces = [{'k': 2}, {'k': 3}]
+        spaces = [{'k': k, '__builtins__': __builtins__} for k in (2, 3)]
         code = (lambda x: x * k).__code__
         g = types.FunctionType(code, spaces[0])
         f = lambda x: g(x)
@@ -353,7 +353,7 @@ PROGRAMS = {
     "index_error_caught": """
         args = (torch.tensor([1]),)
         def f(x, at):
-            y = x + 1
+            y = x * 2 + 1
             try: return y[at]
             except IndexError: return y
         def change(): args[0].fill_(9)""",
@@ -393,4 +393,4 @@ def test_relative(name, caplog):
 
 
 # Dynamo cannot resume in these, so Python runs the whole function.
-NO_GRAPH = set()
+NO_GRAPH = {"object_and_its_dict", "globals_as_a_dict", "set_order", "index_error_caught"}

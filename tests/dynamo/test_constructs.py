@@ -1,0 +1,44 @@
+"""Every entry of the table mends what its probe shows. The table goes on whole or not at all."""
+
+import types
+import warnings
+
+import pytest
+import torch
+
+from inductor_safe import LimitWarning
+from inductor_safe.dynamo import CONSTRUCTS, patching
+from inductor_safe.errors import UnsupportedTorchError
+from tools.comparison import without_kernels
+
+# Torch turns the validation off only once in a process.
+NEEDS_A_NEW_PROCESS = {"validation_of_distributions"}
+
+
+@pytest.mark.parametrize("entry", CONSTRUCTS, ids=lambda entry: entry.name)
+def test_an_entry_mends_the_fault_that_its_probe_shows(entry, caplog):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LimitWarning)
+        assert not entry.differs(without_kernels)
+    assert not [message for message in caplog.messages if "Dynamo failed" in message]
+    # This also shows that other backends see Dynamo as it ships. Later releases mend some faults.
+    if torch.__version__ < "2.14" and entry.name not in NEEDS_A_NEW_PROCESS:
+        assert entry.is_in_this_torch()
+
+
+@pytest.mark.quick
+def test_one_missing_target_stops_every_patch():
+    owner = types.ModuleType("owner")
+    owner.present = len
+    patches = [(name, patching.before(owner, name, print)) for name in ("present", "absent")]
+    with pytest.raises(UnsupportedTorchError, match="absent needs absent"):
+        patching.install(patches)
+    assert owner.present is len
+
+
+@pytest.mark.parametrize("backend", [without_kernels, "eager"])
+def test_a_function_that_is_disabled_without_its_callees_stays_uncompiled(backend):
+    asks = torch.compiler.disable(lambda x: x + 1, recursive=False)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert torch.compile(lambda x: asks(x), backend=backend)(torch.zeros(1)).item() == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
