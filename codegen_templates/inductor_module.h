@@ -5,5 +5,3 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-
-#include <sstream>

@@ -12,27 +12,33 @@
 #include <memory>
 #include <stdexcept>
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-#include <c10/util/generic_math.h>  // the integer division in Inductor's indices
-
 #include "moments.h"
 #include "runs.h"
 #include "variance.h"
 
+// The few names of torch's that Inductor writes. Its headers would double the time of a build.
+#define C10_LIKELY(condition) __builtin_expect(condition, 1)
+#define C10_UNLIKELY(condition) __builtin_expect(condition, 0)
+
+namespace at {
+using safe::BFloat16;
+using safe::Half;
+}  // namespace at
+
+namespace c10 {
+static SAFE_INLINE int64_t div_floor_integer(int64_t a, int64_t b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+static SAFE_INLINE int64_t div_mod(int64_t a, int64_t b) { return a - div_floor_integer(a, b) * b; }
+}  // namespace c10
+
 namespace safe {
 
-// Inductor declares a kernel's pointers with torch's types.
-template <class T> struct OwnType { using type = T; };
-template <> struct OwnType<bool> { using type = Bool; };
-template <> struct OwnType<at::Half> { using type = Half; };
-template <> struct OwnType<at::BFloat16> { using type = BFloat16; };
-template <class T> struct OwnType<const T> { using type = const typename OwnType<T>::type; };
-
+// Inductor declares a mask in memory as `bool`, whose every byte C++ takes to be 0 or 1.
 template <class T>
-SAFE_INLINE auto* own(T* pointer) {
-  return reinterpret_cast<typename OwnType<T>::type*>(pointer);
-}
+SAFE_INLINE T* own(T* pointer) { return pointer; }
+SAFE_INLINE Bool* own(bool* pointer) { return reinterpret_cast<Bool*>(pointer); }
+SAFE_INLINE const Bool* own(const bool* pointer) { return reinterpret_cast<const Bool*>(pointer); }
 
 // Thrown for a call that a kernel cannot make exact. Whoever catches it runs the ops through ATen.
 inline void decline_call() { throw std::runtime_error("an inductor_safe kernel declined the call"); }

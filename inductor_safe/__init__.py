@@ -11,10 +11,19 @@ from inductor_safe.errors import LimitWarning, MismatchError
 
 if TYPE_CHECKING:
     from inductor_safe import testing
+    from inductor_safe.deployment import aoti_compile_and_package, aoti_load_package
     from inductor_safe.explanation import explain
     from inductor_safe.verification.per_function import verify
 
-__all__ = ["LimitWarning", "MismatchError", "explain", "testing", "verify"]
+__all__ = [
+    "LimitWarning",
+    "MismatchError",
+    "aoti_compile_and_package",
+    "aoti_load_package",
+    "explain",
+    "testing",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -30,6 +39,10 @@ def __getattr__(name: str) -> Any:
         from inductor_safe.verification.per_function import verify
 
         return verify
+    if name in ("aoti_compile_and_package", "aoti_load_package"):
+        import inductor_safe.deployment
+
+        return getattr(inductor_safe.deployment, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -95,11 +95,34 @@ def compiler_path() -> str | None:
     return next(filter(None, map(shutil.which, names)), None)
 
 
-def file_identity(path: str | Path | None) -> tuple[object, ...]:
-    if path is None:
-        return ()
-    status = os.stat(path)
-    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+def compiler_notes() -> Path:
+    return cache_dir() / "compilers"
+
+
+def compiler_identity() -> str:
+    """Of the compiler's content, so that caches hold on another machine with the same one.
+
+    Where there is no compiler, it is that of the one whose libraries were last used from the cache.
+    """
+    if path := compiler_path():
+        status = os.stat(path)
+        return _digest_of(path, status.st_size, status.st_mtime_ns)
+    try:
+        notes = [note for note in compiler_notes().iterdir() if not note.name.startswith(".")]
+        return max(notes, key=lambda note: note.stat().st_mtime_ns).name if notes else ""
+    except OSError:  # no cache
+        return ""
+
+
+@functools.cache
+def _digest_of(path: str, *state: int) -> str:
+    """With its name, since ccache and its kin are one file that stands for many compilers."""
+    named = os.path.basename(path).encode() + Path(path).read_bytes()
+    return hashlib.sha256(named).hexdigest()[:32]
+
+
+def torch_build() -> tuple[object, ...]:
+    return torch.__version__, torch.version.git_version, os.stat(libtorch()._name).st_size
 
 
 @functools.cache
@@ -108,8 +131,7 @@ def _installation() -> str:
     sources = [*PACKAGE.rglob("*.py"), *templates_dir().iterdir()]
     for path in sorted(path for path in sources if path.suffix in (".py", ".h", ".in")):
         digest.update(path.read_bytes())
-    build = (torch.__version__, torch.version.git_version, file_identity(libtorch()._name))
-    digest.update(repr((build, _cpu(), platform.libc_ver(), sys.version_info[:2])).encode())
+    digest.update(repr((torch_build(), _cpu(), platform.libc_ver(), sys.version_info[:2])).encode())
     return digest.hexdigest()
 
 
@@ -123,7 +145,7 @@ def fingerprint() -> str:
         # What cannot be told from its name holds for this process alone.
         (unknown := overrides.unknowable()) and (unknown, _THIS_PROCESS, os.getpid()),
         _onednn_limits(),
-        file_identity(compiler_path()),
+        compiler_identity(),
         torch.get_num_threads() > 1,  # on one thread the self-check sees no thread splits
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -17,6 +17,10 @@ class BuildError(InductorSafeError):
     """C++ kernels could not be built or loaded."""
 
 
+class PackageError(InductorSafeError):
+    """A package cannot be made with eager's bits, or would not give them on this machine."""
+
+
 class SettingError(InductorSafeError, ValueError):
     """An option, a mode or an environment variable has a value that cannot be used."""
 

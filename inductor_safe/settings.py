@@ -35,7 +35,6 @@ _BREAKS_THE_PROMISE = {
     "freezing_discard_parameters": "it destroys the parameters",
     "efficient_conv_bn_eval_fx_passes": "it folds batch norm into convolutions",
     "enable_linear_binary_folding": "it folds arithmetic into weights",
-    "cpp_wrapper": "it builds kernels with Inductor's compiler flags",
     "fx_wrapper": "it runs Inductor's own kernels",
     "use_fast_math": "it lets the compiler change values",
     "cpp.enable_unsafe_math_opt_flag": "it lets the compiler change values",
@@ -106,6 +105,12 @@ def read(mode: str | None = None, options: Mapping[str, Any] | None = None) -> S
     # Ours promises that weights stay as they are. Inductor's would fold them into each other.
     freezing = passed_on.pop("freezing", False)
     choices = {name: _choice(name, named) for name in CHOICES}
+    if passed_on.get("cpp_wrapper"):
+        if choices["engine"] != "inductor" and "engine" in named:
+            raise SettingError(
+                f"the option cpp_wrapper=True needs the engine 'inductor', not {named['engine']!r}"
+            )
+        choices["engine"] = "inductor"
     return Settings(**choices, freezing=freezing, inductor_options=passed_on)
 
 

@@ -13,12 +13,28 @@ ENVIRONMENT_AT_IMPORT = dict(os.environ)
 
 def autoload() -> None:
     """Called by torch at the end of `import torch`."""
+    _announce_cache_artifacts()
     if os.environ.get("INDUCTOR_SAFE", "").strip():
         from inductor_safe import settings
 
         # A value that is not valid leads to our backend too, which reports it.
         if not settings.switched_off():
             reroute(lambda backend: "inductor_safe" if is_stock(backend) else backend)
+
+
+def _announce_cache_artifacts() -> None:
+    """torch refuses a whole bundle of artifacts that has one of a type it has not been told of."""
+    import torch
+
+    original = torch.compiler.load_cache_artifacts
+
+    @functools.wraps(original)
+    def load_cache_artifacts(*args: Any, **kwargs: Any) -> Any:
+        import inductor_safe.common.travel  # noqa: F401
+
+        return original(*args, **kwargs)
+
+    torch.compiler.load_cache_artifacts = load_cache_artifacts
 
 
 def is_stock(backend: Any) -> bool:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from inductor_safe import cache_folder
+from inductor_safe.common import travel
 from inductor_safe.decisions import log
 
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -32,6 +34,21 @@ def write_sealed(path: Path, content: bytes) -> None:
         staged.touch(mode=0o644)  # whatever the umask, nobody else may write to it
         staged.write_bytes(content + hashlib.sha256(content).digest())
     cache_folder.note_write(path, len(content))
+    travel.carry(path, travel.FILE, content)
+
+
+def write_link(path: Path, neighbour: str) -> None:
+    """Make `path` another name for the file `neighbour` in the same folder."""
+    with replacing(path) as staged:
+        staged.symlink_to(neighbour)
+    travel.carry(path, travel.LINK, neighbour.encode())
+
+
+def follow_link(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if target.name != path.name:
+        travel.carry(path, travel.LINK, target.name.encode())
+    return target
 
 
 def read_sealed(path: Path) -> bytes | None:
@@ -51,4 +68,5 @@ def read_sealed(path: Path) -> bytes | None:
         log.debug("%s is damaged", path)
         return None
     cache_folder.note_use(path)
+    travel.carry(path, travel.FILE, content)
     return content

@@ -19,6 +19,7 @@ with required_of_torch():
     from torch._C._dynamo.guards import assert_size_stride
     from torch._inductor import ir, metrics
     from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codecache import _HEADER_DIR as HEADER_FOLDER
     from torch._inductor.codecache import (
         AotCodeCompiler,
         CppCodeCache,
@@ -28,6 +29,7 @@ with required_of_torch():
         output_code_log,
     )
     from torch._inductor.codecache import _precompile_header as precompile_header
+    from torch._inductor.codecache import write as write_source
     from torch._inductor.codegen.common import BracesBuffer, DeferredLine
     from torch._inductor.codegen.cpp import (
         CppKernel,

@@ -1,7 +1,7 @@
 """Inductor's build, with fast math and contraction stripped from every command line.
 
-These classes have caches of their own, and Inductor keys what it keeps on disk by the command
-line. So stock Inductor keeps its flags and its libraries, and neither ever gets the other's.
+Nothing of Inductor's is patched, and the libraries are kept in our own cache. So stock Inductor
+keeps its flags and its libraries, and neither ever gets the other's.
 """
 
 from __future__ import annotations
@@ -9,17 +9,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import operator
 import re
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from inductor_safe import environment
-from inductor_safe.common.plain_eager import flushes_denormals
+from inductor_safe import cache_folder, environment
+from inductor_safe.common.files import read_sealed, write_sealed
 from inductor_safe.compat.inductor import (
+    HEADER_FOLDER,
     AsyncCompile,
     CppCodeCache,
     CppCompileError,
@@ -30,7 +34,10 @@ from inductor_safe.compat.inductor import (
     LambdaFuture,
     precompile_header,
     seeing,
+    write_source,
 )
+from inductor_safe.compat.stock import inductor_config
+from inductor_safe.engines.libraries import headers_digest, keeping_denormals, note_compiler
 from inductor_safe.errors import BuildError
 
 # Inductor writes its flags without the dash.
@@ -52,13 +59,10 @@ class ExactOptions(CppTorchDeviceOptions):
         flags[:] = [new for flag in kept for new in _REPLACED.get(flag, (flag,))]
         flags += [*EXACT_FLAGS, "fno-math-errno", "fno-strict-aliasing"]
         self.get_include_dirs().append(str(environment.templates_dir()))
-        self.get_definitions().append(f"SAFE_HEADERS={_headers_digest()}")
-
-
-@functools.cache
-def _headers_digest() -> str:
-    headers = sorted(environment.templates_dir().glob("*.h"))
-    return hashlib.sha256(b"".join(header.read_bytes() for header in headers)).hexdigest()[:16]
+        if kwargs.get("include_pytorch") is False:
+            # A kernel on its own needs nothing of torch's, and builds in half the time without.
+            flags.append("std=c++17")
+            self.get_libraries()[:] = [x for x in self.get_libraries() if "torch" not in x]
 
 
 def with_exact_options(function: Any, **names: Any) -> Callable[..., Any]:
@@ -68,9 +72,15 @@ def with_exact_options(function: Any, **names: Any) -> Callable[..., Any]:
     )
 
 
-_precompile = functools.cache(
-    seeing(precompile_header.__wrapped__, CppTorchDeviceOptions=ExactOptions)
-)
+@functools.cache
+def _precompile(*args: Any, **kwargs: Any) -> str:
+    """Precompiled headers are large and slow to make, so they lie where Inductor shares its own."""
+    folder = Path(HEADER_FOLDER)
+    if cache_folder.why_untrusted(folder):
+        folder = environment.cache_dir() / "headers"
+    names = {"_HEADER_DIR": str(folder), "_HEADER_LOCK_DIR": str(folder / "locks")}
+    stock = seeing(precompile_header.__wrapped__, CppTorchDeviceOptions=ExactOptions, **names)
+    return stock(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -89,87 +99,99 @@ def reporting_failures() -> Iterator[None]:
         ) from error
 
 
-# By a digest of its source: each library that this process has built or been given, and the
-# function in it. A program carries its libraries, so that it can run where there is no compiler.
-_binaries: dict[str, bytes] = {}
-_functions: dict[str, Callable[..., Any]] = {}
+_functions: dict[Path, Callable[..., Any]] = {}
+
+# Besides the source, these options of Inductor's decide what a library is.
+_BUILD_OPTIONS = operator.attrgetter(
+    "cpp.simdlen", "cpp.march", "aot_inductor.debug_compile", "aot_inductor.debug_symbols"
+)
 
 
-def libraries_in(names: Mapping[str, Any]) -> dict[str, bytes]:
-    """The libraries that a wrapper has loaded, given the names that it defines."""
-    used = set(map(id, names.values()))
-    return {key: _binaries[key] for key, function in [*_functions.items()] if id(function) in used}
+class _KeptByUs(CppPythonBindingsCodeCache):
+    """Inductor builds in a scratch folder. The library goes into our cache, which is vetted,
+    sealed and carried, and whose keys can be worked out without a compiler.
+    """
 
-
-def offer_libraries(libraries: Mapping[str, bytes]) -> None:
-    _binaries.update(libraries)
-
-
-class _Carried(CppPythonBindingsCodeCache):
     @classmethod
-    def start(cls, description: object, **arguments: Any) -> Callable[[], Callable[..., Any]]:
+    def start(cls, submit_fn: Any = None, **arguments: Any) -> Callable[[], Callable[..., Any]]:
         """Begin to build a library unless it is at hand. The result waits for its function."""
-        key = "safe_" + hashlib.sha256(repr(description).encode()).hexdigest()[:32]
-        if key in _binaries:
-            return lambda: _functions.get(key) or _functions.setdefault(key, cls._from_bytes(key))
-        built = cls.load_pybinding_async(**arguments)
+        path = _place_of(arguments)
+        if path not in _functions and read_sealed(path) is not None:
+            _functions[path] = getattr(cls._load_library(str(path), path.stem), cls.entry_function)
+            note_compiler()
+        if path in _functions:
+            return lambda: _functions[path]
+        scratch = tempfile.TemporaryDirectory(prefix="inductor_safe_")
+        load_async = with_exact_options(
+            CppCodeCache.load_async,
+            write=functools.partial(write_source, specified_dir=scratch.name),
+            get_lock_dir=lambda: scratch.name,
+            _get_cpp_prefix_header=lambda device: "inductor_prefix.h",
+        )
+        once = type(cls.__name__, (cls,), {"cache": {}, "load_async": classmethod(load_async)})
+        built = once.load_pybinding_async(**arguments, submit_fn=submit_fn)  # type: ignore[attr-defined]
 
         def finish() -> Callable[..., Any]:
-            function = built()
-            _binaries[key] = Path(function.__self__.__file__).read_bytes()
-            return _functions.setdefault(key, function)
+            with scratch:
+                function = built()
+                if path not in _functions:
+                    _keep(next(Path(scratch.name).glob("*.so")), path)
+            return _functions.setdefault(path, function)
 
         return finish
 
     @classmethod
-    def _from_bytes(cls, key: str) -> Callable[..., Any]:
-        with tempfile.TemporaryDirectory(prefix="inductor_safe_") as folder:
-            path = Path(folder, f"{key}.so")
-            path.write_bytes(_binaries[key])
-            return getattr(cls._load_library(str(path), key), cls.entry_function)
-
-    @classmethod
     def _load_library(cls, path: str, key: str) -> Any:
-        was_flushing = flushes_denormals()
-        library = super()._load_library(path, key)
-        # A compiler's wrapper may link in fast math's start-up routine, which no header can see.
-        if flushes_denormals() and not was_flushing:
-            torch.set_flush_denormal(False)
-        return library
-
-    load_async = classmethod(  # type: ignore[assignment]
-        with_exact_options(
-            CppCodeCache.load_async, _get_cpp_prefix_header=lambda device: "inductor_module.h"
-        )
-    )
+        with keeping_denormals():
+            return super()._load_library(path, key)
 
 
-class KernelCache(_Carried):
-    cache: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+def _place_of(arguments: object) -> Path:
+    machine = (environment.torch_build(), environment.register_bytes(), sys.version_info[:2])
+    capability = torch.backends.cpu.get_cpu_capability()
+    tools = (headers_digest(), _own_digest(), environment.compiler_identity())
+    facts = (machine, capability, tools, _BUILD_OPTIONS(inductor_config), arguments)
+    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return environment.cache_dir() / "inductor_kernels" / f"safe_{name}.so"
+
+
+@functools.cache
+def _own_digest() -> str:
+    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+
+
+def _keep(built: Path, path: Path) -> None:
+    try:
+        write_sealed(path, built.read_bytes())
+    except OSError as error:
+        message = f"inductor_safe cannot keep kernels in {path.parent} ({error.strerror or error})"
+        warnings.warn(f"{message}, so each process will build them again", RuntimeWarning, 2)
+    note_compiler()
+
+
+class KernelCache(_KeptByUs):
+    suffix_template = _KeptByUs.suffix_template.replace("#include <sstream>", "")  # slow, unused
 
     @classmethod
     def _get_uncompiled_header(cls, device: str) -> str:
         return "inductor_module.h"
 
 
-class WrapperCache(_Carried, CppWrapperCodeCache):
-    cache: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
-
+class WrapperCache(_KeptByUs, CppWrapperCodeCache):
     @classmethod
     def _get_uncompiled_header(cls, device: str) -> str:
         return "inductor_wrapper.h"
 
     @classmethod
     def load_pybinding(cls, **arguments: Any) -> Callable[..., Any]:  # type: ignore[override]
-        return cls.start(arguments, **arguments)()
+        return cls.start(**arguments)()
 
 
 class ExactCompile(AsyncCompile):
     """What a Python wrapper calls `async_compile`."""
 
     def cpp_pybinding(self, argtypes: Sequence[str], source: str) -> Any:
-        arguments = {"argtypes": argtypes, "main_code": source}
-        return LambdaFuture(KernelCache.start(arguments, **arguments, submit_fn=self.submit))
+        return LambdaFuture(KernelCache.start(self.submit, argtypes=argtypes, main_code=source))
 
     def wait(self, scope: dict[str, Any]) -> None:
         pending = {name: x for name, x in scope.items() if isinstance(x, LambdaFuture)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,10 +45,9 @@ class SegmentCode:
 
 
 class CompiledSegment:
-    def __init__(self, code: SegmentCode, libraries: Mapping[str, bytes] | None = None) -> None:
-        self.code, self._names = code, {"__name__": "inductor_safe_wrapper"}
-        if libraries is not None:
-            build.offer_libraries(libraries)
+    def __init__(self, code: SegmentCode, was_cached: bool = False) -> None:
+        self.code = code
+        if was_cached:
             metrics.CachedMetricsHelper.apply_deltas(code.counted)
             self.announce()
             self.load()
@@ -60,10 +59,10 @@ class CompiledSegment:
 
     def load(self) -> None:
         with build.reporting_failures():
-            self._call = run_source(self.code.wrapper, self._names)["call"]
+            self._call = run_source(self.code.wrapper, {"__name__": "wrapper"})["call"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledSegment, (self.code, build.libraries_in(self._names))
+        return CompiledSegment, (self.code, True)
 
     def __call__(self, fits: bool, arguments: list[Any]) -> Any:
         if fits and not flushes_denormals():

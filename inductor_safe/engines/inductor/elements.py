@@ -188,7 +188,7 @@ def _template(part: Expr) -> str:
 
 
 def _tail_template(tail: Expr, body: Expr) -> tuple[str, list[Expr]]:
-    """One operation that computes `tail` only if a lane needs it, and the operands that it takes."""
+    """One operation that computes `tail` only if a lane needs it, and its operands."""
     shared, operands = set(walk([body])), {body: "{1}"}
 
     def text(part: Expr) -> str:

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
-from inductor_safe.compat.core import HigherOrderOperator, PythonPrinter
+from inductor_safe.compat.core import HigherOrderOperator, PythonPrinter, get_mkldnn_enabled
 from inductor_safe.engines.inductor.segments import is_size, made_on_demand
 from inductor_safe.engines.running import run_source, view_or_copy
 from inductor_safe.forms.table import aten
@@ -26,6 +26,7 @@ class Script:
     def __init__(self, source: str, constants: list[Any]) -> None:
         self.source, self.constants = source, constants
         names = {"torch": torch, "math": math, "_constants": constants}
+        names["_onednn_is_on"] = get_mkldnn_enabled
         self.run: Callable[[list[Any]], Any] = run_source(source, names)["run"]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 
 from inductor_safe import environment
-from inductor_safe.common.files import read_sealed, replacing, write_sealed
-from inductor_safe.common.plain_eager import flushes_denormals
+from inductor_safe.common.files import follow_link, read_sealed, replacing, write_link, write_sealed
 from inductor_safe.decisions import log
+from inductor_safe.engines.libraries import keeping_denormals, note_compiler
 from inductor_safe.engines.native.codegen import toolchain
 from inductor_safe.engines.native.codegen.kernel import KernelSource
 from inductor_safe.engines.templates import filled
@@ -44,6 +44,7 @@ def load_kernels(sources: Iterable[KernelSource]) -> dict[str, Function]:
         missing = [source for name, source in wanted.items() if (folder, name) not in _loaded]
         if missing:
             found = _from_folder(folder, missing)
+            note_compiler()
             _loaded.update({(folder, name): function for name, function in found.items()})
         return {name: _loaded[folder, name] for name in wanted}
 
@@ -58,11 +59,11 @@ def translation_unit(sources: Sequence[KernelSource]) -> str:
 def _from_folder(folder: Path, sources: list[KernelSource]) -> dict[str, Function]:
     """`<kernel>.so` is a link to whichever library was built with that kernel in it."""
     functions: dict[str, Function] = {}
-    opened: dict[str, ctypes.PyDLL | None] = {}
+    opened: dict[Path, ctypes.PyDLL | None] = {}
     for source in sources:
-        path = os.path.realpath(folder / f"{source.name}.so")
+        path = follow_link(folder / f"{source.name}.so")
         if path not in opened:
-            opened[path] = _open_if_whole(Path(path))
+            opened[path] = _open_if_whole(path)
         library = opened[path]
         if library is not None and hasattr(library, source.name):
             functions[source.name] = _function(library, source.name)
@@ -134,8 +135,7 @@ def _kept(binary: Path, part: list[KernelSource], folder: Path) -> Path:
             staged.write_bytes(binary.with_suffix(".cpp").read_bytes())
         write_sealed(kept, content)
         for source in part:
-            with replacing(folder / f"{source.name}.so") as staged:
-                staged.symlink_to(kept.name)
+            write_link(folder / f"{source.name}.so", kept.name)
     except OSError as error:
         message = f"inductor_safe cannot keep kernels in {folder} ({error.strerror or error})"
         warnings.warn(f"{message}, so each process will build them again", RuntimeWarning, 2)
@@ -156,14 +156,11 @@ def _open_if_whole(path: Path) -> ctypes.PyDLL | None:
 
 
 def _open(path: Path) -> ctypes.PyDLL:
-    was_flushing = flushes_denormals()
     try:
-        library = ctypes.PyDLL(str(path))
+        with keeping_denormals():
+            library = ctypes.PyDLL(str(path))
     except OSError as error:
         raise BuildError(f"could not load a kernel library: {error}") from error
-    # A compiler's wrapper may link in fast math's start-up routine, which no header can see.
-    if flushes_denormals() and not was_flushing:
-        torch.set_flush_denormal(False)
     library.safe_prepare.restype = ctypes.c_char_p
     missing = library.safe_prepare(_tensor_objects())
     if missing:

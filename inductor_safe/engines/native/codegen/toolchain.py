@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 from inductor_safe import environment
+from inductor_safe.engines.libraries import headers_digest
 from inductor_safe.errors import BuildError
 
 # In the link step too, where fast math would add a start-up routine that turns on flush-to-zero.
@@ -58,14 +59,8 @@ def instruction_set() -> str:
 
 def identity() -> str:
     """Changes with anything, other than its own text, that could change a kernel's binary."""
-    facts = (_headers_digest(), environment.file_identity(environment.compiler_path()), flags())
+    facts = (headers_digest(), environment.compiler_identity(), flags())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _headers_digest() -> str:
-    headers = sorted(environment.templates_dir().glob("*.h"))
-    return hashlib.sha256(b"".join(header.read_bytes() for header in headers)).hexdigest()
 
 
 def flags() -> list[str]:
