@@ -50,7 +50,7 @@ def test_a_bad_variable_is_named_with_its_valid_values(monkeypatch, variable, va
         ({"verify": True}, "verify=True.*first, order"),
         ({"verfy": "off"}, "unknown option 'verfy'.*did you mean 'verify'"),
         ({"use_fast_math": True}, "use_fast_math"),
-        ({"cpp-wrapper": True}, "cpp_wrapper"),
+        ({"fx-wrapper": True}, "fx_wrapper"),
         ({"cpp.enable_unsafe_math_opt_flag": True}, "unsafe_math"),
         ({"cpp.enable_floating_point_contract_flag": "fast"}, "contract"),
         ({"post_grad_custom_post_pass": print}, "post_grad_custom_post_pass"),

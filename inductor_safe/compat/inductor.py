@@ -43,7 +43,7 @@ with required_of_torch():
         ParallelDepth,
         TilingSelect,
     )
-    from torch._inductor.codegen.cpp_utils import LocalBufferContext, cexpr_index
+    from torch._inductor.codegen.cpp_utils import LocalBufferContext, cexpr, cexpr_index
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.cpp_builder import CppTorchDeviceOptions

@@ -15,6 +15,7 @@ from inductor_safe import selfcheck
 from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import Role
+from inductor_safe.engines.inductor import build
 from inductor_safe.engines.inductor.compiled import InductorProgram, ProgramDraft
 from inductor_safe.engines.inductor.probing import InductorBench
 from inductor_safe.engines.inductor.segments import select
@@ -32,5 +33,5 @@ class InductorEngine:
         with plain_eager():
             draft = ProgramDraft(*select(graph.graph, SELF_CHECK.variants), graph)
             for segment in draft.segments:
-                segment.announce()
+                build.announce(segment.code.wrapper)
             return draft.program(role)

@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 
+from inductor_safe.compat.inductor import cexpr
 from inductor_safe.errors import BuildError
 
 _PREFIXES = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
@@ -56,3 +58,17 @@ def _double(value: float) -> str:
     if math.isfinite(value):
         return value.hex()
     return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+
+
+def condition_text(expr: Any) -> str:
+    """A size, or a condition on sizes."""
+    if isinstance(expr, sympy.And | sympy.Or):
+        joint = " && " if isinstance(expr, sympy.And) else " || "
+        return f"({joint.join(map(condition_text, expr.args))})"
+    if isinstance(expr, sympy.Not):
+        return f"!{condition_text(expr.args[0])}"
+    if isinstance(expr, sympy.Rel):
+        return f"({condition_text(expr.lhs)} {expr.rel_op} {condition_text(expr.rhs)})"
+    if expr is sympy.true or expr is sympy.false:
+        return str(expr).lower()
+    return f"({cexpr(expr)})".replace("_onednn_is_on", "safe::onednn_is_on")

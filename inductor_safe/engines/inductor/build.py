@@ -30,8 +30,10 @@ from inductor_safe.compat.inductor import (
     CppPythonBindingsCodeCache,
     CppTorchDeviceOptions,
     CppWrapperCodeCache,
+    GraphLowering,
     InvalidCxxCompiler,
     LambdaFuture,
+    output_code_log,
     precompile_header,
     seeing,
     write_source,
@@ -81,6 +83,13 @@ def _precompile(*args: Any, **kwargs: Any) -> str:
     names = {"_HEADER_DIR": str(folder), "_HEADER_LOCK_DIR": str(folder / "locks")}
     stock = seeing(precompile_header.__wrapped__, CppTorchDeviceOptions=ExactOptions, **names)
     return stock(*args, **kwargs)
+
+
+def announce(code: str) -> None:
+    """Show generated code wherever Inductor shows its own, as under `TORCH_LOGS=output_code`."""
+    output_code_log.debug("Output code: \n%s", code)
+    if GraphLowering.save_output_code is not None:
+        GraphLowering.save_output_code(code)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from inductor_safe.common.plain_eager import flushes_denormals
 from inductor_safe.compat.inductor import (
-    GraphLowering,
     assert_size_stride,
     metrics,
-    output_code_log,
 )
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import (
@@ -49,13 +47,8 @@ class CompiledSegment:
         self.code = code
         if was_cached:
             metrics.CachedMetricsHelper.apply_deltas(code.counted)
-            self.announce()
+            build.announce(code.wrapper)
             self.load()
-
-    def announce(self) -> None:
-        output_code_log.debug("Output code: \n%s", self.code.wrapper)
-        if GraphLowering.save_output_code is not None:
-            GraphLowering.save_output_code(self.code.wrapper)
 
     def load(self) -> None:
         with build.reporting_failures():

@@ -58,7 +58,7 @@ _FREE_COST = 2
 
 
 class SegmentLowering(GraphLowering):
-    def __init__(self, segment: Segment, module: GraphModule | None = None, **modes: Any) -> None:
+    def __init__(self, segment: Segment, **modes: Any) -> None:
         self.segment, self.selection = segment, segment.selection
         self.tensors = segment.selection.tensors
         self.values: dict[str, Value] = {}
@@ -68,8 +68,9 @@ class SegmentLowering(GraphLowering):
         self._unstored: dict[Node, Value] = {}
         empty = Graph()
         empty.output(())
-        module = module or GraphModule({}, empty)
-        super().__init__(module, [], self._own_shape_env(), layout_opt=False, **modes)
+        super().__init__(
+            GraphModule({}, empty), [], self._own_shape_env(), layout_opt=False, **modes
+        )
 
     def _own_shape_env(self) -> ShapeEnv:
         """What Inductor assumes about sizes must not leak into the trace, which may go on."""
@@ -121,11 +122,11 @@ class SegmentLowering(GraphLowering):
             is_tensor = torch.is_tensor(node.meta["val"])
             is_whole = is_tensor or calls.number_symbol(node).is_integer
             number = contiguous(torch.int64 if is_whole else torch.float64, ())
-            self.take_input(node, self.tensors.known_layout(node) if is_tensor else number)
+            self.take_input(node.name, self.tensors.known_layout(node) if is_tensor else number)
 
-    def take_input(self, node: Node, layout: Layout) -> None:
+    def take_input(self, name: str, layout: Layout) -> None:
         buffer = ir.InputBuffer(name=f"arg{len(self.graph_inputs)}_1", layout=fixed(layout))
-        self.values[node.name] = value = Value.in_buffer(buffer, layout)
+        self.values[name] = value = Value.in_buffer(buffer, layout)
         self.graph_inputs_original[self._name_input(ir.TensorBox(value.storage))] = buffer
 
     def _name_input(self, given: Any) -> str:
@@ -271,7 +272,10 @@ class SegmentLowering(GraphLowering):
 
     def init_wrapper_code(self, *args: Any, **kwargs: Any) -> None:
         super().init_wrapper_code(*args, **kwargs)
-        self.wrapper_code = CppWrapper() if self.cpp_wrapper else PythonWrapper()
+        self.wrapper_code = self.new_wrapper()
+
+    def new_wrapper(self) -> Any:
+        return CppWrapper() if self.cpp_wrapper else PythonWrapper()
 
     def _update_scheduler(self) -> None:
         self.scheduler = ExactScheduler(self.operations)

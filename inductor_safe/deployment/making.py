@@ -1,0 +1,164 @@
+"""Builds a package, compares it with eager, and only then writes it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from inductor_safe import decisions, environment, settings
+from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.common.ambient import keeping_the_generator
+from inductor_safe.common.bits import same_bits
+from inductor_safe.common.files import replacing
+from inductor_safe.common.plain_eager import plain_eager
+from inductor_safe.compat.packages import aoti_load_package, package_aoti
+from inductor_safe.compat.stock import inductor_config
+from inductor_safe.deployment import provenance
+from inductor_safe.deployment.as_cpp import exported_calls
+from inductor_safe.deployment.flat_program import FlatProgram
+from inductor_safe.deployment.recorded import record
+from inductor_safe.engines.inductor.ahead_of_time import NotOneSegment, PackageLowering
+from inductor_safe.errors import PackageError, SettingError
+from inductor_safe.verification.values.difference import compare_leaves
+
+# The one value that each of these options can have in a package of ours, and why.
+_FIXED = {
+    "aot_inductor.output_path": ("", "pass package_path instead"),
+    "aot_inductor.package_cpp_only": (False, "the flags would be somebody else's"),
+    "aot_inductor.use_runtime_constant_folding": (False, "it computes with Inductor's own kernels"),
+    "aot_inductor.allow_stack_allocation": (False, "ATen's calls need real tensors"),
+    "aot_inductor.package_constants_in_so": (True, "the package could not be compared with eager"),
+    "aot_inductor.cross_target_platform": (None, "the package could not be compared with eager"),
+}
+
+
+def make_package(exported: ExportedProgram, destination: Any, configs: Mapping[str, Any]) -> Any:
+    _check_arguments(exported, destination)
+    options = _options(configs)
+    program = FlatProgram(exported)
+    with plain_eager(), tempfile.TemporaryDirectory(prefix="inductor_safe_") as scratch:
+        expected, written = _run_eagerly(program)
+        options |= {
+            "aot_inductor.output_path": scratch,
+            "aot_inductor.serialized_in_spec": program.specs[0],
+            "aot_inductor.serialized_out_spec": program.specs[1],
+        }
+        package = Path(scratch, "model.pt2")
+        with inductor_config.patch(options):
+            package_aoti(str(package), _build(program, written))
+        _compare(package, program, expected)
+        return _deliver(package, destination)
+
+
+def _check_arguments(exported: Any, destination: Any) -> None:
+    if not isinstance(exported, ExportedProgram):
+        raise PackageError(
+            f"expected a result of torch.export.export, not {type(exported).__name__}"
+        )
+    if exported.example_inputs is None:
+        raise PackageError("the exported program has no example inputs to compare with eager on")
+    if isinstance(destination, str | os.PathLike):
+        if not os.fspath(destination).endswith(".pt2"):
+            raise PackageError(f"package_path must end in .pt2, and {destination} does not")
+    elif destination is not None and not hasattr(destination, "write"):
+        raise PackageError(f"package_path must be a path or a binary file, not {destination!r}")
+
+
+def _options(configs: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(settings.read(options=configs).inductor_options)
+    for name, (value, why) in _FIXED.items():
+        if options.setdefault(name, value) != value:
+            raise SettingError(f"the option {name}={options[name]!r} cannot be used: {why}")
+    metadata = options.get("aot_inductor.metadata", inductor_config.aot_inductor.metadata)
+    return options | {
+        "cpp_wrapper": True,
+        "aot_inductor.package": True,
+        "aot_inductor.precompile_headers": False,  # each is used once
+        "aot_inductor.metadata": {**metadata, **provenance.metadata()},
+    }
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    copy.set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _labelled(results: Sequence[Any], inputs: Sequence[Tensor]) -> dict[str, Any]:
+    labelled = {f"output {k}": result for k, result in enumerate(results)}
+    return labelled | {f"input {k} after the call": x for k, x in enumerate(inputs)}
+
+
+def _run_eagerly(program: FlatProgram) -> tuple[dict[str, Any], list[str]]:
+    """Eager's results, and the names of the state that it writes to."""
+    inputs = [*map(_copy, program.inputs)]
+    state = {name: _copy(tensor) for name, tensor in program.state.items()}
+    versions = {name: tensor._version for name, tensor in state.items()}
+    with keeping_the_generator():
+        results = program.module(*inputs, *state.values())
+    written = [
+        name
+        for name, after in state.items()
+        if after._version != versions[name] or not same_bits(after, program.state[name])
+    ]
+    return _labelled(results, inputs), written
+
+
+def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
+    def build(module: Any, guards: Sequence[Any]) -> list[Any]:
+        count = len(program.module.graph.output_node().args[0])  # type: ignore[arg-type]
+        lowering = PackageLowering(module, guards, program.inputs, program.state, count)
+        for name, tensor in program.state.items():
+            if name in program.parameters:
+                lowering.named_parameters[name] = tensor
+            elif name in program.buffers:
+                lowering.named_buffers[name] = tensor
+        files = lowering.build(functools.partial(exported_calls, program), written)
+        decisions.record(lowering.decisions())
+        return files
+
+    try:
+        recording = record(program)
+        return build(recording.module, recording.guards)
+    except (Untraceable, NotOneSegment) as reason:
+        warnings.warn(
+            f"this package fuses nothing, since {reason}. It gives eager's bits at eager's speed.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return build(None, [])
+
+
+def _compare(package: Path, program: FlatProgram, expected: dict[str, Any]) -> None:
+    inputs = [_copy(x).detach() for x in program.inputs]
+    with keeping_the_generator():
+        results = aoti_load_package(str(package)).loader.boxed_run(list(inputs))
+    if differences := compare_leaves(_labelled(results, inputs), expected, strides=True):
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise PackageError(f"the package differs from eager, so it was not written:{listed}")
+
+
+def _deliver(package: Path, destination: Any) -> Any:
+    if hasattr(destination, "write"):
+        with package.open("rb") as built:
+            shutil.copyfileobj(built, destination)
+        return destination
+    if destination is None:
+        name = hashlib.sha256(package.read_bytes()).hexdigest()[:32]
+        destination = str(environment.cache_dir() / "packages" / f"{name}.pt2")
+    with replacing(Path(destination)) as staged:
+        shutil.copyfile(package, staged)
+    return destination

@@ -1,0 +1,77 @@
+"""What a package's bits depend on, recorded when it is made and compared when it is loaded."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import zipfile
+from typing import Any
+
+import torch
+
+from inductor_safe import environment
+from inductor_safe.common.ambient import kernel_switches
+from inductor_safe.errors import PackageError
+
+METADATA_KEY = "inductor_safe"
+FORMAT = 1
+
+
+def facts() -> dict[str, Any]:
+    """The thread count, MKL's choices and the C library are followed at run time, so are absent."""
+    flash, math, reduced, onednn = kernel_switches()
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    return {
+        "torch version": str(torch.__version__),
+        "torch commit": torch.version.git_version,
+        "machine": platform.machine(),
+        "CPU capability": torch.backends.cpu.get_cpu_capability(),
+        "bytes in a vector register": environment.register_bytes(),
+        "oneDNN enabled": onednn,
+        "dtypes that oneDNN takes": [str(x) for x in dtypes if environment.onednn_takes(x)],
+        "oneDNN uses AVX2": environment.onednn_uses_avx2(),
+        "attention switches (flash, math, reduced precision)": [flash, math, reduced],
+        "default dtype": str(torch.get_default_dtype()),
+    }
+
+
+def metadata() -> dict[str, str]:
+    return {METADATA_KEY: json.dumps({"format": FORMAT, "facts": facts()})}
+
+
+def require_match(package: Any) -> None:
+    """Reads the archive alone, since loading a library for another CPU may end the process."""
+    name = os.fspath(package) if isinstance(package, str | os.PathLike) else "the package"
+    here = facts()
+    for record in _records(package, name):
+        if record.get("format") != FORMAT:
+            raise PackageError(
+                f"{name} has format {record.get('format')!r}, and this inductor_safe reads {FORMAT}"
+            )
+        differences = [
+            f"{fact}: built for {record['facts'].get(fact)!r}, but here it is {value!r}"
+            for fact, value in here.items()
+            if record["facts"].get(fact) != value
+        ]
+        if differences:
+            listed = "".join(f"\n  {line}" for line in differences)
+            raise PackageError(f"{name} may not give eager's bits here. Build it again.{listed}")
+
+
+def _records(package: Any, name: str) -> list[dict[str, Any]]:
+    try:
+        with zipfile.ZipFile(package) as archive:
+            files = (file for file in archive.namelist() if file.endswith("wrapper_metadata.json"))
+            found = [json.loads(archive.read(file)).get(METADATA_KEY) for file in files]
+        records = [json.loads(text) for text in found if text]
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise PackageError(f"{name} is damaged, or is no .pt2 package: {error}") from error
+    if hasattr(package, "seek"):
+        package.seek(0)
+    if not records or len(records) < len(found):
+        raise PackageError(
+            f"{name} was not made by inductor_safe.aoti_compile_and_package, so nothing is known "
+            "of its bits. torch._inductor.aoti_load_package opens any package."
+        )
+    return records

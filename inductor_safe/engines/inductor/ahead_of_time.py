@@ -1,0 +1,167 @@
+"""A whole graph as AOTInductor's library: Inductor's kernels, with a way out to ATen's calls."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from inductor_safe.compat.inductor import AotCodeCompiler, V, ir
+from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel
+from inductor_safe.engines.inductor import SELF_CHECK, build
+from inductor_safe.engines.inductor.boxed import condition_text
+from inductor_safe.engines.inductor.buffers import Value, contiguous, fixed
+from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
+from inductor_safe.engines.inductor.segments import Segment, cut, select
+from inductor_safe.engines.inductor.wrappers import CppWrapper
+from inductor_safe.engines.running import op_of
+
+_CONDITIONS, _EXPORTED_CALLS = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS"
+
+
+class NotOneSegment(Exception):
+    """The graph needs Python between its kernels, which a package does not have."""
+
+
+class PackageWrapper(CppWrapper):
+    """Inductor's `run_impl`, which returns if its kernels took the call, and then the way out."""
+
+    def write_header(self) -> None:
+        super().write_header()
+        self.header.writeline(_EXPORTED_CALLS)
+
+    def _write_input_preamble(self) -> None:
+        self.prefix.writeline(f"const safe::Given given(input_handles, {len(V.graph.examples)});")
+        self.prefix.writeline("try {")
+        super()._write_input_preamble()
+
+    def write_wrapper_decl(self) -> None:
+        super().write_wrapper_decl()
+        self.prefix.writeline(f"    if ({_CONDITIONS}) {{")
+
+    def generate_before_suffix(self, result: Any) -> None:
+        # After a write, the calls cannot start again. Nothing but a lack of memory fails by then.
+        handler = "throw;" if V.graph.segment.writes_to_inputs else "/* ATen decides. */"
+        result.writeline(f"    return; }} }} catch (const std::exception&) {{ {handler} }}")
+        result.writeline("    run_exported_calls(given, *constants_, output_handles);")
+        super().generate_before_suffix(result)
+
+    def _codegen_assert_size_stride(self, code: Any, name: str, *layout: str) -> None:  # type: ignore[override]
+        """Inductor makes this check only on request, but the kernels rely on it."""
+        code.writeline('assert_size_stride({}, {}, {}, "{}");'.format(name, *layout))
+
+
+class PackageLowering(SegmentLowering):
+    """The graph takes `examples` and then `state`. With no graph, there is only the way out."""
+
+    def __init__(
+        self,
+        module: GraphModule | None,
+        guards: Sequence[Any],
+        examples: Sequence[Tensor],
+        state: Mapping[str, Tensor],
+        result_count: int,
+    ) -> None:
+        self.recorded, self.examples, self.state = module, examples, state
+        self.result_count, self.constant_numbers = result_count, dict[str, int]()
+        empty = Graph()
+        empty.output(())
+        self.whole, selection = select(module.graph if module else empty, SELF_CHECK.variants)
+        steps = cut(self.whole, selection)
+        segments = [step for step in steps if isinstance(step, Segment)]
+        if segments and len(steps) > 1:
+            between = next((step for step in steps if isinstance(step, Node)), None)
+            raise NotOneSegment(
+                f"{op_of(between).name} cannot run between its kernels"
+                if between
+                else "it writes to an input or a buffer, and also has ops that may fail"
+            )
+        self.has_kernels = bool(segments)
+        segment = segments[0] if segments else Segment(selection)
+        super().__init__(segment, cpp_wrapper=True, aot_mode=True, is_inference=True)
+        self._placeholders = self.whole.find_nodes(op="placeholder")
+        inputs = self._placeholders[: len(examples)]
+        if self.has_kernels and not all(map(self.tensors.layout, inputs)):
+            raise NotOneSegment("an input is empty, or of a dtype that kernels do not take")
+        if self.has_kernels and any(x.free_symbols - self.tensors.sources.keys() for x in guards):
+            raise NotOneSegment("its trace depends on a size that is not that of an input")
+        self.assumptions.update(dict.fromkeys(guards if self.has_kernels else [sympy.false]))
+
+    def take_inputs(self) -> None:
+        for k, example in enumerate(self.examples):
+            if self.has_kernels:
+                node = self._placeholders[k]
+                self.take_input(node.name, self.tensors.known_layout(node))
+            else:
+                self.take_input(str(k), contiguous(example.dtype, example.shape))
+        for k, (name, tensor) in enumerate(self.state.items(), len(self.examples)):
+            node = self._placeholders[k] if self.has_kernels else None
+            self.constant_numbers[name] = self._take_constant(node, name, tensor)
+        for node in self.whole.find_nodes(op="get_attr", sort=False) if self.has_kernels else ():
+            constant = getattr(self.recorded, node.target)
+            self._take_constant(node, f"_tensor_constant{len(self.constants)}", constant)
+
+    def _take_constant(self, node: Node | None, name: str, tensor: Tensor) -> int:
+        name = self.allocate_non_dup_const_name(name, tensor)
+        if node and (layout := self.tensors.layout(node)):
+            buffer = ir.ConstantBuffer(name=name, layout=fixed(layout))
+            self.values[node.name] = Value.in_buffer(buffer, layout)
+        return list(self.constants).index(name)
+
+    def give_outputs(self) -> list[Any]:
+        results: Any = self.whole.output_node().args[0]
+        if not self.has_kernels:
+            results = [None] * self.result_count
+        if not all(node is None or self.tensors.layout(node) for node in results):
+            raise NotOneSegment("an output is empty, or of a dtype that kernels do not take")
+        return [self.argument(node) if node else ir.NoneAsConstantBuffer() for node in results]
+
+    def new_wrapper(self) -> Any:
+        return PackageWrapper()
+
+    def decisions(self) -> CompiledGraph:
+        kernels = (FusedKernel(name, tuple(map(op_of, ops))) for name, ops in self.kernels)
+        calls = (AtenCall(op_of(node), why) for node, why in self.selection.reasons.items())
+        return CompiledGraph("inference", tuple(kernels), tuple(calls))
+
+    def _when_kernels_apply(self) -> str:
+        tests = ["!why_not_exported_for(given)", *map(condition_text, self.conditions())]
+        for k, buffer in enumerate(self.graph_inputs_original.values()):
+            layout = buffer.get_layout()
+            sizes, strides = (
+                ", ".join(map(condition_text, x)) for x in (layout.size, layout.stride)
+            )
+            tests.append(f"given.is_laid_out({k}, {{{sizes}}}, {{{strides}}})")
+        return " && ".join(tests + ["given.share_no_memory()"] * self.segment.writes_to_inputs)
+
+    def build(
+        self, exported_calls: Callable[[Mapping[str, int]], str], written: Sequence[str]
+    ) -> list[Any]:
+        """The files of the package. `written` names the state that a call changes."""
+        with V.set_aot_compilation(True), self.as_current(), build.reporting_failures():
+            self.lower()
+            wrapper, kernels = (code.value for code in self.codegen())
+            # Other constants lie in memory that cannot be written to.
+            names = list(self.constants)
+            self.mutated_buffers.update(names[self.constant_numbers[name]] for name in written)
+            wrapper = wrapper.replace(_CONDITIONS, self._when_kernels_apply())
+            wrapper = wrapper.replace(_EXPORTED_CALLS, exported_calls(self.constant_numbers))
+            # The machine that runs a package may have other threads than the one that built it.
+            kernels = re.sub(r"(#pragma omp parallel) num_threads\(\d+\)", r"\1", kernels)
+            build.announce(f"{wrapper}\n{kernels}")
+            compile_library = build.with_exact_options(AotCodeCompiler.compile)
+            with torch.random.fork_rng(devices=[]):  # it draws a number for large weights
+                return compile_library(
+                    AotCodeCompiler,
+                    self,
+                    wrapper,
+                    kernels,
+                    None,
+                    device_type="cpu",
+                    additional_files=[],
+                )
