@@ -7,6 +7,7 @@ Importing them takes seconds, so only the engine that wraps them imports this mo
 
 from __future__ import annotations
 
+import importlib
 import operator
 import types
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from inductor_safe.errors import UnsupportedTorchError
 
 with required_of_torch():
     from torch._C._dynamo.guards import assert_size_stride
-    from torch._inductor import ir, metrics
+    from torch._inductor import ir, metrics, virtualized
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codecache import _HEADER_DIR as HEADER_FOLDER
     from torch._inductor.codecache import (
@@ -52,12 +53,14 @@ with required_of_torch():
     from torch._inductor.graph import GraphLowering
     from torch._inductor.scheduler import Scheduler
     from torch._inductor.utils import IndentedBuffer, Placeholder
-    from torch._inductor.virtualized import V, ops
     from torch.utils._ordered_set import OrderedSet
     from torch.utils._sympy.functions import FloorDiv
     from torch.utils._sympy.symbol import SymT, symbol_is_type
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
-    from torchgen.aoti.fallback_ops import inductor_fallback_ops as ops_with_shims
+
+    ops_with_shims = importlib.import_module("torchgen.aoti.fallback_ops").inductor_fallback_ops
+    V: Any = virtualized.V  # its graph and kernel are of our subclasses
+    ops: Any = virtualized.ops
 
     # The private methods that our subclasses replace or call.
     for _owner, _names in {

@@ -20,7 +20,7 @@ from inductor_safe.engines.inductor.boxed import boxed, boxed_call, condition_te
 from inductor_safe.engines.templates import filled
 from inductor_safe.errors import PackageError
 
-_NUMBER_TYPES = {
+_NUMBER_TYPES: dict[type, str] = {
     **dict.fromkeys((int, torch.SymInt), "int64_t"),
     **dict.fromkeys((float, torch.SymFloat), "double"),
     **dict.fromkeys((bool, torch.SymBool), "bool"),
@@ -62,7 +62,8 @@ def _checks(program: FlatProgram) -> Iterator[str]:
         return f"if (!({condition})) return {json.dumps(otherwise)};"
 
     bound: set[sympy.Symbol] = set()
-    equalities, guards = [], []
+    equalities = []
+    guards: list[Any] = []
     for k, node in enumerate(program.input_nodes):
         value = node.meta["val"]
         dtype = boxed(value.dtype, lambda _: None)
@@ -123,8 +124,8 @@ class _Calls:
             call = boxed_call(target, node.args, dict(node.kwargs), self._variable)
             self.lines.append(f"safe::take({slot}, {call});")
         elif target is operator.getitem:
-            whole, k = node.args
-            self.lines.append(f"safe::take_item({slot}, {self.slots[whole]}, {k});")  # type: ignore[index]
+            whole, k = node.all_input_nodes[0], node.args[1]
+            self.lines.append(f"safe::take_item({slot}, {self.slots[whole]}, {k});")
         elif number and name in _ARITHMETIC:
             text = _ARITHMETIC[name].format(*(f"({boxed(x, self._variable)})" for x in node.args))
             self.lines.append(f"const {number} n_{node.name} = {text};")

@@ -15,7 +15,7 @@ from inductor_safe.capture.outputs import Input, Result, ViewResult
 from inductor_safe.capture.plans import Request
 from inductor_safe.capture.signature import Signature, TensorSpec
 from inductor_safe.common.ambient import Ambient
-from inductor_safe.compat.core import FakeTensorMode, tree_leaves
+from inductor_safe.compat.core import FakeTensor, FakeTensorMode, tree_leaves
 from inductor_safe.deployment.flat_program import FlatProgram
 
 aten = torch.ops.aten
@@ -43,7 +43,9 @@ def record(program: FlatProgram) -> Recording:
         number_nodes[k].meta["val"] if k in number_nodes else n for k, n in enumerate(values)
     ]
     fakes = tree_leaves([node.meta.get("val") for node in source.nodes])
-    fake_mode = next((x.fake_mode for x in fakes if torch.is_tensor(x)), None) or FakeTensorMode()
+    fake_mode = (
+        next((x.fake_mode for x in fakes if isinstance(x, FakeTensor)), None) or FakeTensorMode()
+    )
 
     graph, copies, inputs = Graph(), {}, []
     with fake_mode:

@@ -51,7 +51,7 @@ class PackageWrapper(CppWrapper):
         result.writeline("    run_exported_calls(given, *constants_, output_handles);")
         super().generate_before_suffix(result)
 
-    def _codegen_assert_size_stride(self, code: Any, name: str, *layout: str) -> None:  # type: ignore[override]
+    def _codegen_assert_size_stride(self, code: Any, name: str, *layout: str) -> None:
         """Inductor makes this check only on request, but the kernels rely on it."""
         code.writeline('assert_size_stride({}, {}, {}, "{}");'.format(name, *layout))
 

@@ -40,8 +40,9 @@ class EagerStorage(ir.StorageBox):
 
     def realize(self) -> str | None:
         name = super().realize()
-        if isinstance(self.data.layout, ir.FlexibleLayout):
-            self.data.layout = fixed(self.eager_layout)
+        buffer: Any = self.data
+        if isinstance(buffer.layout, ir.FlexibleLayout):
+            buffer.layout = fixed(self.eager_layout)
         return name
 
 

@@ -192,7 +192,7 @@ class WrapperCache(_KeptByUs, CppWrapperCodeCache):
         return "inductor_wrapper.h"
 
     @classmethod
-    def load_pybinding(cls, **arguments: Any) -> Callable[..., Any]:  # type: ignore[override]
+    def load_pybinding(cls, **arguments: Any) -> Callable[..., Any]:
         return cls.start(**arguments)()
 
 

@@ -48,7 +48,7 @@ class LanePlaces:
 class _InVectors(CppKernel):
     """What all three have in common. The group of kernels sets `lanes` and `routines`."""
 
-    overrides = VectorForms  # type: ignore[assignment]
+    overrides: Any = VectorForms
     lanes: int
     routines: dict[str, None]
 
@@ -115,7 +115,7 @@ class _InVectors(CppKernel):
         else:
             wanted = f"{per_lane(f'{self.mask}[lane]')}, " if self.mask else ""
             line = f"gather<{lanes}>({buffer}, {per_lane(place.of_lane)}, {wanted}{count})"
-        variable = self.cse.generate(self.loads, line, dtype=V.graph.get_dtype(name))
+        variable: Any = self.cse.generate(self.loads, line, dtype=V.graph.get_dtype(name))
         variable.update_on_args("load", (self, name, index), {})
         variable.is_vec = place.step != 0
         return variable

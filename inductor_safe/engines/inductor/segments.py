@@ -195,7 +195,7 @@ class _Cutter:
         )
         made = list(tensors_in(value))
         taken = set().union(*map(tensors.storages, node.all_input_nodes))
-        return (
+        return bool(
             (torch.is_tensor(value) or is_flat)
             and is_unpacked
             and all(map(tensors.layout, results))
