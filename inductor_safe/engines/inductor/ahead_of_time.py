@@ -17,7 +17,7 @@ from inductor_safe.engines.inductor import SELF_CHECK, build
 from inductor_safe.engines.inductor.boxed import condition_text
 from inductor_safe.engines.inductor.buffers import Value, contiguous, fixed
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
-from inductor_safe.engines.inductor.segments import Segment, cut, select
+from inductor_safe.engines.inductor.segments import GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
 from inductor_safe.engines.running import op_of
 
@@ -73,7 +73,7 @@ class PackageLowering(SegmentLowering):
         empty.output(())
         self.whole, selection = select(module.graph if module else empty, SELF_CHECK.variants)
         steps = cut(self.whole, selection)
-        segments = [step for step in steps if isinstance(step, Segment)]
+        segments = [step for step in steps if isinstance(step, GraphSegment)]
         if segments and len(steps) > 1:
             between = next((step for step in steps if isinstance(step, Node)), None)
             raise NotOneSegment(
@@ -82,7 +82,7 @@ class PackageLowering(SegmentLowering):
                 else "it writes to an input or a buffer, and also has ops that may fail"
             )
         self.has_kernels = bool(segments)
-        segment = segments[0] if segments else Segment(selection)
+        segment = segments[0] if segments else GraphSegment(selection)
         super().__init__(segment, cpp_wrapper=True, aot_mode=True, is_inference=True)
         self._placeholders = self.whole.find_nodes(op="placeholder")
         inputs = self._placeholders[: len(examples)]

@@ -47,7 +47,7 @@ class EagerStorage(ir.StorageBox):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ValueAtRead:
     """A value at one point of the program. One that is stored later is still computed here."""
 
     layout: Layout
@@ -61,7 +61,7 @@ class Snapshot:
 
 
 class Value:
-    def __init__(self, storage: Any, layout: Layout, unstored: Snapshot | None = None) -> None:
+    def __init__(self, storage: Any, layout: Layout, unstored: ValueAtRead | None = None) -> None:
         self.storage, self.layout, self._unstored = storage, layout, unstored
 
     @classmethod
@@ -78,7 +78,7 @@ class Value:
             made = loops(device=CPU, dtype=layout.dtype, inner_fn=element, ranges=ranges, **fields)
             storage = EagerStorage(made)
         storage.eager_layout = layout
-        unstored = Snapshot(
+        unstored = ValueAtRead(
             layout,
             None,
             element,
@@ -91,11 +91,11 @@ class Value:
         return cls(storage, layout, unstored)
 
     @property
-    def now(self) -> Snapshot:
+    def now(self) -> ValueAtRead:
         if self._unstored and not ir.IRNode.is_realized_node(self.storage.data):
             return self._unstored
         name = self.storage.get_name()
-        return Snapshot(self.layout, name, self.storage.make_loader(), reads=frozenset({name}))
+        return ValueAtRead(self.layout, name, self.storage.make_loader(), reads=frozenset({name}))
 
     def stored(self) -> Value:
         self.storage.realize()

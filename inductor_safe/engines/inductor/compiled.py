@@ -27,7 +27,7 @@ from inductor_safe.decisions import (
 from inductor_safe.engines.inductor import build
 from inductor_safe.engines.inductor.scripts import Script, ScriptWriter
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
-from inductor_safe.engines.inductor.segments import Segment, cut
+from inductor_safe.engines.inductor.segments import GraphSegment, cut
 from inductor_safe.engines.running import op_of, run_source
 from inductor_safe.selection.choices import Selection
 
@@ -101,7 +101,7 @@ class ProgramDraft:
         self._writer = ScriptWriter(self.tensors, module, graph.find_nodes(op="placeholder"))
         with build.reporting_failures():
             for step in cut(graph, selection):
-                if isinstance(step, Segment):
+                if isinstance(step, GraphSegment):
                     self._add(step)
                 else:
                     self._writer.call(step)
@@ -114,7 +114,7 @@ class ProgramDraft:
         calls = tuple(AtenCall(op_of(node), reason) for node, reason in reasons)
         return InductorProgram(self.script, CompiledGraph(role, tuple(self.kernels), calls))
 
-    def _add(self, segment: Segment) -> None:
+    def _add(self, segment: GraphSegment) -> None:
         counter = metrics.CachedMetricsHelper()
         lowering = SegmentLowering(segment, cpp_wrapper=inductor_config.cpp_wrapper)
         with lowering.as_current():

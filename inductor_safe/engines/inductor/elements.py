@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from inductor_safe.compat.inductor import FloorDiv, ops
-from inductor_safe.engines.inductor.operations import Described, Kind, operation
+from inductor_safe.engines.inductor.operations import Described, OpKind, operation
 from inductor_safe.engines.spelling import cast
 from inductor_safe.ir.expr import (
     Apply,
@@ -129,24 +129,24 @@ class Element:
         if isinstance(part, Load):
             return self._load(part, indices, operands)
         if isinstance(part, Checked):
-            return operation(Kind.CHECK, dtype, "check", *operands)
+            return operation(OpKind.CHECK, dtype, "check", *operands)
         if isinstance(part, Tile):
-            return operation(Kind.TILE, dtype, Described.of(part.routine, part), *operands)
+            return operation(OpKind.TILE, dtype, Described.of(part.routine, part), *operands)
         template = _template(part)
         return (
-            operands[0] if template == "{}" else operation(Kind.APPLY, dtype, template, *operands)
+            operands[0] if template == "{}" else operation(OpKind.APPLY, dtype, template, *operands)
         )
 
     def _parameter(self, part: Parameter) -> Any:
         source = self.sources.get(str(part.value))
         if source is None:
             size = ops.index_expr(sympy.sympify(part.value), torch.int64)
-            return operation(Kind.NUMBER, part.dtype, str(part.dtype), size)
+            return operation(OpKind.NUMBER, part.dtype, str(part.dtype), size)
         given = Parameter(source.layout.dtype, (), part.value)
         loaded = ops.load(source.name, sympy.Integer(0))
         if given.dtype == part.dtype:
             return loaded
-        return operation(Kind.APPLY, part.dtype, _template(Cast(part.dtype, (given,))), loaded)
+        return operation(OpKind.APPLY, part.dtype, _template(Cast(part.dtype, (given,))), loaded)
 
     def _load(self, part: Load, indices: list[sympy.Expr], places: list[Any]) -> Any:
         source = self.sources[part.buffer]
@@ -163,11 +163,11 @@ class Element:
         positions = [ops.index_expr(index, torch.int64) for index in indices]
         if isinstance(part.condition, InTail):
             text = Described.of(repr(part.condition), part.condition)
-            in_tail = operation(Kind.IN_TAIL, torch.bool, text, *positions)
-            return operation(Kind.APPLY, part.dtype, self._tails[part][0], in_tail, *operands)
+            in_tail = operation(OpKind.IN_TAIL, torch.bool, text, *positions)
+            return operation(OpKind.APPLY, part.dtype, self._tails[part][0], in_tail, *operands)
         holds = functools.reduce(
-            lambda a, b: operation(Kind.APPLY, torch.bool, "{} & {}", a, b),
-            (operation(Kind.NEGATIVE, torch.bool, "negative", at) for at in positions),
+            lambda a, b: operation(OpKind.APPLY, torch.bool, "{} & {}", a, b),
+            (operation(OpKind.NEGATIVE, torch.bool, "negative", at) for at in positions),
         )
 
         def side(value: Expr, mask: Any) -> Any:
@@ -175,9 +175,9 @@ class Element:
                 return self._emit(value, variables)
             return ops.masked(mask, lambda: self._emit(value, variables), 0)
 
-        fails = operation(Kind.APPLY, torch.bool, "~{}", holds)
+        fails = operation(OpKind.APPLY, torch.bool, "~{}", holds)
         sides = side(part.args[0], holds), side(part.args[1], fails)
-        return operation(Kind.APPLY, part.dtype, "where({}, {}, {})", holds, *sides)
+        return operation(OpKind.APPLY, part.dtype, "where({}, {}, {})", holds, *sides)
 
 
 def _template(part: Expr) -> str:

@@ -25,7 +25,7 @@ from inductor_safe.compat.inductor import (
 )
 from inductor_safe.engines.inductor.operations import (
     Described,
-    Kind,
+    OpKind,
     VectorForms,
     lane_of,
     operation,
@@ -70,7 +70,7 @@ class _InVectors(CppKernel):
     @contextlib.contextmanager
     def only_where(self, mask: Any) -> Iterator[Any]:
         outer = self._load_mask
-        both = operation(Kind.APPLY, torch.bool, "{} & {}", mask, outer).value if outer else mask
+        both = operation(OpKind.APPLY, torch.bool, "{} & {}", mask, outer).value if outer else mask
         self._load_mask = both
         try:
             yield both

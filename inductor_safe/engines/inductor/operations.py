@@ -24,7 +24,7 @@ from inductor_safe.ir.index import InTail
 _LARGEST_STEP = 2**20
 
 
-class Kind(str, enum.Enum):
+class OpKind(str, enum.Enum):
     """What one of our operations is. Its detail is text, unless said otherwise."""
 
     APPLY = "apply"  # a template from the table of forms
@@ -35,7 +35,7 @@ class Kind(str, enum.Enum):
     TILE = "tile"  # a math routine, best called on a block of elements; a `Tile`
 
 
-TAKES_INDICES = (Kind.NUMBER, Kind.NEGATIVE, Kind.IN_TAIL)
+TAKES_INDICES = (OpKind.NUMBER, OpKind.NEGATIVE, OpKind.IN_TAIL)
 
 
 class Described(str):
@@ -50,7 +50,7 @@ class Described(str):
         return described
 
 
-def operation(kind: Kind, dtype: torch.dtype, detail: str, *operands: Any) -> Any:
+def operation(kind: OpKind, dtype: torch.dtype, detail: str, *operands: Any) -> Any:
     """Inline assembly is the one op that Inductor's analyses pass on and never simplify."""
     return ops.inline_asm_elementwise(*operands, asm=detail, constraints=kind.value, dtype=dtype)
 
@@ -106,7 +106,7 @@ class VectorForms(CppOverrides):
     def inline_asm_elementwise(  # type: ignore[override]
         *operands: Any, asm: Any, constraints: str, dtype: torch.dtype
     ) -> Any:
-        return _SPELLINGS[Kind(constraints)](V.kernel, dtype, asm, *operands)
+        return _SPELLINGS[OpKind(constraints)](V.kernel, dtype, asm, *operands)
 
 
 def _apply(kernel: Any, dtype: torch.dtype, template: str, *operands: Any) -> str:
@@ -152,11 +152,11 @@ def _tile(kernel: Any, dtype: torch.dtype, text: Described, *operands: Any) -> s
     return kernel.call_routine(tile, operands)
 
 
-_SPELLINGS: dict[Kind, Callable[..., Any]] = {
-    Kind.APPLY: _apply,
-    Kind.CHECK: _check,
-    Kind.NUMBER: _number,
-    Kind.NEGATIVE: _negative,
-    Kind.IN_TAIL: _in_tail,
-    Kind.TILE: _tile,
+_SPELLINGS: dict[OpKind, Callable[..., Any]] = {
+    OpKind.APPLY: _apply,
+    OpKind.CHECK: _check,
+    OpKind.NUMBER: _number,
+    OpKind.NEGATIVE: _negative,
+    OpKind.IN_TAIL: _in_tail,
+    OpKind.TILE: _tile,
 }

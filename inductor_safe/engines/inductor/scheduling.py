@@ -23,7 +23,7 @@ from inductor_safe.compat.inductor import (
     seeing,
 )
 from inductor_safe.engines.inductor.loops import ScalarLoop, SquareLoop, VectorLoop
-from inductor_safe.engines.inductor.operations import TAKES_INDICES, Kind
+from inductor_safe.engines.inductor.operations import TAKES_INDICES, OpKind
 from inductor_safe.engines.templates import filled
 
 # Elements per block: enough to repay a call of a math routine, few enough to stay in L1.
@@ -60,7 +60,7 @@ class Tiling(TilingSelect):
         operations = list(_operations(nodes))
         sizes = [dtype.itemsize for op in operations if (dtype := _dtype_of(op))]
         kinds = {op.kwargs.get("constraints") for op in operations}
-        in_blocks = bool(kinds & {Kind.TILE.value, Kind.IN_TAIL.value})
+        in_blocks = bool(kinds & {OpKind.TILE.value, OpKind.IN_TAIL.value})
         return cls(register_bytes // max(4, *sizes), in_blocks, shared_loops)
 
     def select_tiling(self, functions: Any, sizes: Any) -> tuple[list[int], list[int], Any]:

@@ -22,11 +22,11 @@ from inductor_safe.compat.inductor import (
 )
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.engines.inductor.aten_kernels import call_aten
-from inductor_safe.engines.inductor.buffers import CPU, Snapshot, Value, contiguous, fixed
+from inductor_safe.engines.inductor.buffers import CPU, Value, ValueAtRead, contiguous, fixed
 from inductor_safe.engines.inductor.elements import Element, axes_of
 from inductor_safe.engines.inductor.rows import COSTLY, Rows
 from inductor_safe.engines.inductor.scheduling import ExactScheduler
-from inductor_safe.engines.inductor.segments import Segment, is_size
+from inductor_safe.engines.inductor.segments import GraphSegment, is_size
 from inductor_safe.engines.inductor.wrappers import CppWrapper, PythonWrapper
 from inductor_safe.forms import Access
 from inductor_safe.ir.expr import Expr
@@ -58,7 +58,7 @@ _FREE_COST = 2
 
 
 class SegmentLowering(GraphLowering):
-    def __init__(self, segment: Segment, **modes: Any) -> None:
+    def __init__(self, segment: GraphSegment, **modes: Any) -> None:
         self.segment, self.selection = segment, segment.selection
         self.tensors = segment.selection.tensors
         self.values: dict[str, Value] = {}
@@ -206,7 +206,7 @@ class SegmentLowering(GraphLowering):
             position = position * counted.sizes[d] + axes[d]
         return Value.computed(Element(value, position, self._source), layout, loops, **fields)
 
-    def _source(self, name: str) -> Snapshot | None:
+    def _source(self, name: str) -> ValueAtRead | None:
         return self.values[name].now if name in self.values else None
 
     def _keep(self, *description: Any, **fields: Any) -> str:

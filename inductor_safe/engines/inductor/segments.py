@@ -96,7 +96,7 @@ def made_on_demand(tensors: Tensors, node: Node) -> bool:
 
 
 @dataclass
-class Segment:
+class GraphSegment:
     selection: Selection
     nodes: list[Node] = field(default_factory=list)
 
@@ -118,7 +118,7 @@ class Segment:
         return any(self.selection.tensors.root(writes.target_of(x)) in self.inputs for x in written)
 
 
-def cut(graph: Graph, selection: Selection) -> list[Segment | Node]:
+def cut(graph: Graph, selection: Selection) -> list[GraphSegment | Node]:
     """The steps of a program, without its inputs, its output and what is made on demand."""
     cutter = _Cutter(selection)
     for node in graph.nodes:
@@ -131,7 +131,7 @@ def cut(graph: Graph, selection: Selection) -> list[Segment | Node]:
 class _Cutter:
     def __init__(self, selection: Selection) -> None:
         self.selection, self.tensors = selection, selection.tensors
-        self.steps: list[Segment | Node] = []
+        self.steps: list[GraphSegment | Node] = []
         self._open: dict[Node, None] = {}
         self._up_to_last_risk = 0  # how many of the open nodes it takes to cover all that may fail
         self._has_written = False
@@ -140,7 +140,7 @@ class _Cutter:
         nodes = list(self._open)
         closed = nodes[:count]
         if any(node in self.selection.choices for node in closed):
-            self.steps.append(Segment(self.selection, closed))
+            self.steps.append(GraphSegment(self.selection, closed))
         else:
             self.steps += closed
         self._open = dict.fromkeys(nodes[len(closed) :])
@@ -195,7 +195,7 @@ class _Cutter:
         )
         made = list(tensors_in(value))
         taken = set().union(*map(tensors.storages, node.all_input_nodes))
-        return bool(
+        return (
             (torch.is_tensor(value) or is_flat)
             and is_unpacked
             and all(map(tensors.layout, results))
@@ -208,4 +208,4 @@ def is_attention_without_dropout(node: Node) -> bool:
     """Attention is tagged as random, whatever its probability of dropout."""
     names = [argument.name for argument in schema_of(node).arguments]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return "dropout_p" in names and given.get("dropout_p", 0) == 0
+    return "dropout_p" in names and not given.get("dropout_p")
