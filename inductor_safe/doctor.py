@@ -50,9 +50,7 @@ def examine(*, full: bool) -> int:
         "dangerous switches": _dangerous_switches,
         "test kernel": _build_one_kernel,
         "flush-to-zero": _flush_to_zero,
-        "forms": lambda: _forms(
-            SELF_CHECK.check_every_form() if full else SELF_CHECK.known_verdicts(), full
-        ),
+        "forms": lambda: _forms(_verdicts(full), full),
     }
     width = max(map(len, facts)) + 2
     works = True
@@ -113,6 +111,16 @@ def _build_one_kernel() -> str:
     if not any(isinstance(d, decisions.CompiledGraph) and d.kernels for d in heard):
         raise InductorSafeError("\n".join(["no kernel was built", *map(str, heard)]))
     return "built, and gives eager's bits"
+
+
+def _verdicts(full: bool) -> Sequence[Any]:
+    """Those of the engine that the settings choose."""
+    check = SELF_CHECK
+    if settings.read().engine == "inductor":
+        from inductor_safe.engines import inductor
+
+        check = inductor.SELF_CHECK
+    return check.check_every_form() if full else check.known_verdicts()
 
 
 def _forms(verdicts: Sequence[Any], full: bool) -> str:

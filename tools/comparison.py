@@ -86,10 +86,17 @@ def random_gradient(position: int, output: Tensor) -> Tensor | None:
 
 
 def compare(
-    build: Build, *, seed: Seed = random_gradient, kernels: bool = True, **compile_options: Any
+    build: Build,
+    *,
+    seed: Seed = random_gradient,
+    kernels: bool = True,
+    engine: str | None = None,
+    **compile_options: Any,
 ) -> Outcome:
     torch.compiler.reset()
     backend: dict[str, Any] = OURS if kernels else {"backend": without_kernels}
+    if engine:  # otherwise INDUCTOR_SAFE_ENGINE decides
+        backend = {**backend, "options": {**backend["options"], "engine": engine}}
     expected = dict(observe(build, lambda function: function, seed))
     with decisions.listening() as heard:
         actual = dict(

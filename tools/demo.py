@@ -1,4 +1,4 @@
-"""Shows stock Inductor changing an answer, this backend keeping it, and what each costs."""
+"""Shows stock Inductor changing an answer, both of our engines keeping it, and what each costs."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_safe.common.bits import differing
-from tools.benchmark.sides import LABELS, compiled_for
+from tools.benchmark.sides import compiled_for
 from tools.benchmark.timing import medians_in_turns
 from tools.benchmark.workloads import WORKLOADS
 
-SIDES = ("eager", "stock", "ours")
+SIDES = {
+    "eager": "eager",
+    "stock": "stock Inductor",
+    "ours": "inductor_safe, native engine",
+    "ours wrapped": "inductor_safe, inductor engine",
+}
 TIMED = "rms_norm"
 
 
@@ -35,7 +40,7 @@ def changed(actual: Tensor, expected: Tensor) -> int:
 
 
 def show_answers(program: Callable[[Tensor], dict[str, Tensor]], x: Tensor) -> bool:
-    """Returns whether ours gave eager's answer."""
+    """Returns whether both engines gave eager's answer."""
     expected = program(x)
     print(f"\n  {program.__name__.replace('_', ' ')}", flush=True)
     flips = {}
@@ -44,15 +49,15 @@ def show_answers(program: Callable[[Tensor], dict[str, Tensor]], x: Tensor) -> b
         flips[side] = sum(changed(actual[name], expected[name]) for name in expected)
         above = actual["above"]
         print(
-            f"    {LABELS[side]:16}{int(above.sum()):6,} of {above.numel():,} true,"
+            f"    {SIDES[side]:32}{int(above.sum()):6,} of {above.numel():,} true,"
             f"{flips[side]:6,} flipped",
             flush=True,
         )
-    return flips["ours"] == 0
+    return flips["ours"] == flips["ours wrapped"] == 0
 
 
 def show_times() -> bool:
-    """Returns whether ours gave eager's bits."""
+    """Returns whether both engines gave eager's bits."""
     function, args = WORKLOADS[TIMED]()
     shape = " x ".join(map(str, args[0].shape))
     print(f"\nRMS norm of {shape} floats, threads: {torch.get_num_threads()}\n", flush=True)
@@ -64,17 +69,17 @@ def show_times() -> bool:
     seconds = medians_in_turns(calls, budget=2.0)
     for side in SIDES:
         print(
-            f"    {LABELS[side]:16}{seconds[side] * 1e3:6.2f} ms"
+            f"    {SIDES[side]:32}{seconds[side] * 1e3:6.2f} ms"
             f"{seconds['eager'] / seconds[side]:6.1f}x eager's speed,"
             f"{wrong[side]:10,} values differ"
         )
-    return wrong["ours"] == 0
+    return wrong["ours"] == wrong["ours wrapped"] == 0
 
 
 def main() -> int:
     torch.manual_seed(0)
     x = torch.randn(56, 1)
-    print(f"torch {torch.__version__}. The first run compiles, and takes about a minute.\n")
+    print(f"torch {torch.__version__}. The first run compiles, and takes about two minutes.\n")
     print("padded = F.pad(x, (46, 0), value=1.1)      x is float32, 56 x 1")
     print("return padded.bool(), padded.mean(0) > padded")
     exact = [show_answers(mask_first, x), show_answers(comparison_first, x), show_times()]

@@ -41,6 +41,19 @@ def test_padded_mean_other_fill_values():
     return fn, [(torch.randn(56, 1, dtype=dtype),) for dtype in (torch.float32, torch.half)]
 
 
+@case("pytorch#113014", fullgraph=True)
+def test_the_founding_program_in_both_orders():
+    """Stock Inductor flips 2,576 of these 2,632 comparisons."""
+
+    def fn(mask_first, x):
+        padded = F.pad(x, (46, 0), value=1.1)
+        results = padded.bool(), padded.mean(0) > padded
+        return results if mask_first else results[::-1]
+
+    x = torch.randn(56, 1)
+    return fn, [(True, x), (False, x)]
+
+
 @case("pytorch#134951", fullgraph=True)
 def test_one_hot_then_sum():
     return lambda picks: F.one_hot(picks, 10).sum(-2), (torch.randint(10, (1, 5, 10)),)

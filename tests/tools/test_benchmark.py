@@ -12,7 +12,7 @@ from tools.benchmark.__main__ import main
 from tools.benchmark.results import Results
 
 QUICK = ["--seconds", "0", "--without", "switches"]
-ALONE = [*QUICK, "--without", "stock"]
+ALONE = [*QUICK, "--without", "stock", "--without", "ours wrapped"]
 
 
 def saved(folder):
@@ -23,7 +23,7 @@ def test_a_workload_is_judged_and_written_three_ways(tmp_path, capsys):
     assert main(["workloads", "-k", "rms_norm", *QUICK, "--out", str(tmp_path)]) == 0
     (row,) = saved(tmp_path)["run_time"]
     exact = {side: measured["exact"] for side, measured in row["sides"].items()}
-    assert exact == {"eager": True, "stock": False, "ours": True}
+    assert exact == {"eager": True, "stock": False, "ours": True, "ours wrapped": True}
     activations = 4 * 333 * 1024 * 4
     assert row["copy"]["bytes"] == 2 * activations + 1024 * 4
     assert activations <= row["sides"]["ours"]["peak_bytes"] < row["sides"]["eager"]["peak_bytes"]
@@ -32,7 +32,7 @@ def test_a_workload_is_judged_and_written_three_ways(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "[1/1] rms_norm" in printed.err
     assert (tmp_path / "results.md").read_text(encoding="utf-8") in printed.out
-    assert "Eager's bits: stock 0 of 1, ours 1 of 1." in printed.out
+    assert "Eager's bits: stock 0 of 1, ours 1 of 1, ours wrapped 1 of 1." in printed.out
     assert "rms_norm" in ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
 
 

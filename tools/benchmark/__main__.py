@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "--without",
         action="append",
         default=[],
-        choices=("stock", "switches", *FROZEN),
+        choices=("stock", "switches", "ours wrapped", *FROZEN),
         help="a side",
     )
     add("--seconds", type=float, default=2.0, help="to time each row for (default: %(default)s)")

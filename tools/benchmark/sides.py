@@ -16,6 +16,7 @@ LABELS = {
     "switches": "stock, numerics switches",
     "frozen": "stock, frozen",
     "ours": "inductor_safe",
+    "ours wrapped": "inductor_safe, wrapped",
     "ours frozen": "inductor_safe, frozen",
 }
 FROZEN = ("frozen", "ours frozen")
@@ -42,7 +43,9 @@ def compiled_for(side: str, function: Callable[..., Any]) -> Callable[..., Any]:
     if side == "eager":
         return function
     backend = "inductor_safe" if side.startswith("ours") else "inductor"
-    options = {"switches": numerics_switches(), "ours": _OURS, "ours frozen": _OURS}.get(side)
+    options = numerics_switches() if side == "switches" else None
+    if side.startswith("ours"):
+        options = _OURS | {"engine": "inductor" if side == "ours wrapped" else "native"}
     if side in FROZEN:
         options = (options or {}) | {"freezing": True}
     return torch.compile(function, backend=backend, options=options, dynamic=False)

@@ -11,6 +11,7 @@ PEERS = {"eager": ("eager",), "stock": ("stock",), "best": ("eager", "stock")}
 _WITH_PEAKS = ("eager", "stock", "ours")
 
 _RUN_TIME_KEY = """\
+"Ours" is the native engine, and "ours wrapped" is `engine="inductor"`.
 Times are medians, and ≠ marks bits that differ from eager's. "Switches" is stock Inductor with its
 numerics switches on, and "best" the faster of eager and stock. Peak memory counts the tensors that
 one call allocates. "Time / copy" is our time over that of a plain copy which moves as many bytes
@@ -95,6 +96,10 @@ def _summary(rows: Sequence[Row]) -> Iterator[str]:
     for peer, over in _peers(rows).items():
         ratios = {row["name"]: speedup(row, "ours", over) for row in rows}
         yield f"- Against {peer}: {_mean_and_worst(ratios)}."
+    if all("ours wrapped" in row["sides"] for row in rows):
+        for peer, over in _peers(rows).items():
+            ratios = {row["name"]: speedup(row, "ours wrapped", over) for row in rows}
+            yield f"- Wrapped, against {peer}: {_mean_and_worst(ratios)}."
     if any("ours frozen" in row["sides"] for row in rows):
         ratios = {row["name"]: _frozen_speedup(row) for row in rows}
         yield f"- Against best, where both may freeze: {_mean_and_worst(ratios)}."

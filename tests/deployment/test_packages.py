@@ -1,0 +1,155 @@
+"""Packages for AOTInductor. Most tests use the one that docs/deployment.md builds."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import inductor_safe
+from inductor_safe.deployment import making, provenance
+from inductor_safe.errors import PackageError, SettingError
+from inductor_safe.testing import assert_same_bits
+
+PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+
+
+def run_without_us(script, folder):
+    """In a process that has no compiler, and cannot import this package."""
+    blocked = "import runpy, sys; sys.modules['inductor_safe'] = None; runpy.run_path(sys.argv[1])"
+    slim = {"PATH": str(folder), "CXX": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    slim["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "empty")
+    command = [sys.executable, "-c", blocked, script]
+    subprocess.run(command, cwd=folder, env=os.environ | slim, check=True)
+
+
+@pytest.fixture(scope="module")
+def documented(tmp_path_factory):
+    """The folder in which the page's commands ran, and what they printed."""
+    folder, page = tmp_path_factory.mktemp("deployment"), PAGE.read_text()
+    for code, name in re.findall(r"```\w+\n((?:#|//) (\w+\.\w+)\n.*?)```", page, re.DOTALL):
+        (folder / name).write_text(code)
+    (commands,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["sh", "-ec", commands], cwd=folder, env=os.environ | path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return folder, done.stdout
+
+
+def test_a_cpp_program_gets_eagers_bits(documented):
+    eager, from_cpp = map(float.fromhex, documented[1].split())
+    assert eager == from_cpp
+
+
+def test_torchs_loader_needs_neither_us_nor_a_compiler(documented):
+    run_without_us("serve.py", documented[0])
+
+
+def ops_called(model, x):
+    with torch.profiler.profile() as profile:
+        model(x)
+    return {event.name for event in profile.events()}
+
+
+def test_kernels_take_the_calls_that_they_can_and_aten_the_rest(documented):
+    model = inductor_safe.aoti_load_package(documented[0] / "scorer.pt2")
+    for x, expected in torch.load(documented[0] / "answers.pt"):
+        assert_same_bits(model(x), expected)
+        assert ("aten::softmax" in ops_called(model, x)) == (len(x) == 1)
+    assert "aten::softmax" in ops_called(model, torch.randn(37, 8).t())
+    with pytest.raises(RuntimeError, match="dimension 1 of x must be 37"):
+        model(torch.randn(8, 36))
+    with pytest.raises(RuntimeError, match=r"x must be a dense torch\.float32"):
+        model(torch.randn(8, 37).double())
+
+
+def with_record(package, change):
+    changed = io.BytesIO()
+    with zipfile.ZipFile(package) as source, zipfile.ZipFile(changed, "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith("_metadata.json"):
+                metadata = json.loads(content)
+                record = change(json.loads(metadata.pop(provenance.METADATA_KEY)))
+                metadata |= {provenance.METADATA_KEY: json.dumps(record)} if record else {}
+                content = json.dumps(metadata)
+            target.writestr(name, content)
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda record: record | {"facts": record["facts"] | {"CPU capability": "VSX"}},
+            "CPU capability: built for 'VSX', but here it is",
+        ),
+        (lambda record: record | {"format": 99}, "has format 99"),
+        (lambda record: None, "was not made by inductor_safe"),
+    ],
+)
+def test_a_package_for_another_eager_is_refused(documented, change, message):
+    with pytest.raises(PackageError, match=message):
+        inductor_safe.aoti_load_package(with_record(documented[0] / "scorer.pt2", change))
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x, *, scale):
+        self.total += x.sum()
+        return {"kept": x[x > 0] * scale + self.total, "nothing": None}
+
+
+def test_a_program_that_cannot_be_fused_still_keeps_eagers_bits_and_state():
+    model, file = Counter(), io.BytesIO()
+    exported = torch.export.export(model, (torch.randn(37),), {"scale": 0.3})
+    with pytest.warns(RuntimeWarning, match="this package fuses nothing"):
+        inductor_safe.aoti_compile_and_package(exported, package_path=file)
+    loaded = inductor_safe.aoti_load_package(file)
+    for x in torch.randn(3, 37):
+        assert_same_bits(loaded(x, scale=0.3), model(x, scale=0.3))
+
+
+def test_a_package_that_differs_is_not_written(documented, tmp_path, monkeypatch):
+    class Other(torch.nn.Module):
+        def forward(self, x):
+            return x[:, :19] + 1
+
+    built = (documented[0] / "scorer.pt2").read_bytes()
+    monkeypatch.setattr(making, "_build", lambda *_: [])
+    monkeypatch.setattr(making, "package_aoti", lambda path, _: Path(path).write_bytes(built))
+    exported = torch.export.export(Other(), (torch.randn(8, 37),))
+    with pytest.raises(PackageError, match=r"differs from eager(.|\n)*output 0"):
+        inductor_safe.aoti_compile_and_package(exported, package_path=tmp_path / "other.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_arguments_are_named(tmp_path):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    make, exported = inductor_safe.aoti_compile_and_package, torch.export.export
+    plain = exported(torch.nn.ReLU(), (torch.randn(3),))
+    with pytest.raises(PackageError, match=r"expected a result of torch\.export"):
+        make(torch.nn.ReLU())
+    with pytest.raises(PackageError, match=r"must end in \.pt2"):
+        make(plain, package_path=tmp_path / "model.so")
+    with pytest.raises(SettingError, match="enable_unsafe_math_opt_flag"):
+        make(plain, inductor_configs={"cpp.enable_unsafe_math_opt_flag": True})
+    with pytest.raises(PackageError, match="cannot hold cond"):
+        make(exported(Branching(), (torch.randn(3),)))
+    (tmp_path / "text.pt2").write_text("text")
+    with pytest.raises(PackageError, match=r"no \.pt2 package"):
+        inductor_safe.aoti_load_package(tmp_path / "text.pt2")

@@ -1,0 +1,186 @@
+"""The engine that wraps Inductor: what it fuses, what Inductor sees, and when it gives way."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import metrics
+from torch._inductor.utils import run_and_get_code
+
+import inductor_safe
+from inductor_safe import settings
+from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
+from inductor_safe.errors import SettingError
+from inductor_safe.testing import assert_same_bits
+from tests.fusing import short_names, threads
+from tools.comparison import compare
+
+
+def ours(function, dynamic=None, **options):
+    options = {"engine": "inductor", **options}
+    return torch.compile(
+        function, backend="inductor_safe", fullgraph=True, dynamic=dynamic, options=options
+    )
+
+
+def check(function, compiled, *args, declines=False):
+    """Returns the decisions about the graphs that this call compiled."""
+    eager_args, our_args = copy.deepcopy(args), copy.deepcopy(args)
+    with listening() as heard:
+        actual = compiled(*our_args)
+    assert_same_bits((actual, our_args), (function(*eager_args), eager_args))
+    assert any(isinstance(decision, KernelDeclined) for decision in heard) == declines
+    return [decision for decision in heard if isinstance(decision, CompiledGraph)]
+
+
+def left_to_aten(graph):
+    return short_names(call.op for call in graph.aten_calls)
+
+
+def chain(x, y):
+    mixed = (x * 2 + y).relu()
+    return mixed.bool(), mixed > y
+
+
+def every_kind_of_loop(x, gain, picks):
+    rows = F.layer_norm(x * 2, x.shape[-1:], gain).softmax(-1)
+    turned = (x.t() + 1).contiguous()
+    moved = torch.cat((-x[:, 3:], F.pad(x.flip(1), (2, 0), value=0.3)), 1)
+    blocks = (x * 3).sigmoid() + (x * x).sqrt()
+    return rows, turned, moved, blocks, x[picks] + 1, (x + 1).sum(-1), (x * 2).sum(0)
+
+
+def test_every_kind_of_loop_at_changing_sizes_and_thread_counts():
+    compiled = ours(every_kind_of_loop, dynamic=True)
+    graphs = []
+    for rows, length in ((301, 1203), (9, 37), (64, 512)):
+        args = torch.randn(rows, length), torch.randn(length), torch.tensor([0, -1, 5])
+        graphs += check(every_kind_of_loop, compiled, *args)
+    with threads(3):
+        args = torch.randn(301, 1203), torch.randn(1203), torch.tensor([0, -1, 5])
+        graphs += check(every_kind_of_loop, compiled, *args)
+    assert {tuple(left_to_aten(graph)) for graph in graphs} == {("sum",)}
+    assert "this engine has no reductions down columns" in str(graphs[0].aten_calls[0].reason)
+
+
+@pytest.mark.quick
+def test_inductor_shows_and_counts_the_kernels_also_from_the_cache():
+    for _ in range(2):
+        metrics.reset()
+        _, (code,) = run_and_get_code(ours(chain), *torch.randn(2, 999))
+        assert (metrics.generated_kernel_count, metrics.generated_cpp_vec_kernel_count) == (1, 1)
+        assert "async_compile.cpp_pybinding" in code
+        assert "cast<Bool, float>(" in code and "less(" in code
+        assert "at::vec" not in code
+
+
+def test_options_that_tune_take_effect():
+    args = torch.randn(2, 999)
+    _, (usual,) = run_and_get_code(ours(chain), *args)
+    metrics.reset()
+    result, (tuned,) = run_and_get_code(ours(chain, **{"cpp.simdlen": 1}), *args)
+    assert_same_bits(result, chain(*args))
+    assert tuned != usual
+    assert metrics.generated_cpp_vec_kernel_count == 0
+
+
+def test_an_error_finds_earlier_writes_done_and_later_ones_not():
+    def function(before, after, table, picks):
+        before.mul_(2).add_(1)
+        rows = table[picks] * 2
+        after.add_(rows.sum(-1))
+        return rows
+
+    compiled = ours(function)
+    args = [*torch.randn(2, 3).clone().unbind(), torch.randn(5, 37)]
+    args = [x.clone() for x in args]
+    (graph,) = check(function, compiled, *args, torch.tensor([0, 4, -1]))
+    assert left_to_aten(graph) == []
+    ours_, eagers = copy.deepcopy(args), copy.deepcopy(args)
+    for run, given in ((compiled, ours_), (function, eagers)):
+        with pytest.raises(IndexError, match="index 5 is out of bounds"):
+            run(*given, torch.tensor([0, 5, -1]))
+    assert_same_bits(ours_, eagers)
+
+
+def test_a_write_does_not_reach_what_was_computed_before_it():
+    def function(x, y):
+        old = x * 2
+        x[1:] = (x[:-1] + y[1:]) * 0.5
+        return old + x
+
+    check(function, ours(function), torch.randn(40_003), torch.randn(40_003))
+
+
+def test_with_denormals_flushed_aten_runs_the_ops():
+    compiled, args = ours(chain), torch.randn(2, 999) * 1e-39
+    check(chain, compiled, *args)
+    if torch.set_flush_denormal(True):
+        try:
+            check(chain, compiled, *args, declines=True)
+        finally:
+            torch.set_flush_denormal(False)
+
+
+def test_training_with_dropout_under_autocast():
+    def build():
+        model = torch.nn.Sequential(
+            torch.nn.Linear(37, 37), torch.nn.ReLU(), torch.nn.Dropout(0.3), torch.nn.Linear(37, 5)
+        )
+
+        def loss(x):
+            with torch.autocast("cpu"):
+                return model(x) * 2 + 1
+
+        return loss, (torch.randn(19, 37, requires_grad=True),)
+
+    outcome = compare(build, engine="inductor")
+    assert outcome.difference is None and not outcome.declined
+    assert {graph.role for graph in outcome.compiled_graphs if graph.kernels} == {
+        "forward",
+        "backward",
+    }
+
+
+def test_the_order_of_outputs_does_not_matter():
+    def founding(x):
+        padded = F.pad(x, (46, 0), value=1.1)
+        return padded.bool(), padded.mean(0) > padded
+
+    x = torch.randn(56, 1)
+    graphs = check(founding, ours(founding, verify="order"), x)
+    assert len(graphs) > 1 and all(graph.kernels for graph in graphs)
+    assert inductor_safe.verify(founding, (x,), options={"engine": "inductor"}).ok
+
+
+def test_the_cpp_wrapper_calls_shims_and_the_dispatcher():
+    def function(x, y):
+        values, places = ((x * 2 + y) @ x.t()).sort(1)
+        return torch.fmod(places, 3.5).cumsum(0) * 2 + values.relu(), torch.heaviside(x, y)
+
+    compiled = torch.compile(function, backend="inductor_safe", options={"cpp_wrapper": True})
+    args = torch.randn(9, 37), torch.randn(37)
+    _, (code,) = run_and_get_code(compiled, *args)
+    check(function, compiled, *args)
+    assert "aoti_torch_cpu_mm_out(" in code and 'safe::Op("aten::heaviside", "")' in code
+
+
+@pytest.mark.quick
+def test_the_cpp_wrapper_chooses_the_engine(monkeypatch):
+    monkeypatch.setenv("INDUCTOR_SAFE_ENGINE", "native")
+    assert settings.read(options={"cpp_wrapper": True}).engine == "inductor"
+    with pytest.raises(SettingError, match="needs the engine 'inductor'"):
+        settings.read(options={"cpp_wrapper": True, "engine": "native"})
+
+
+def test_the_native_engine_does_not_import_inductors_code_generator():
+    script = (
+        "import sys, torch\n"
+        "ours = {'backend': 'inductor_safe', 'options': {'engine': 'native'}}\n"
+        "torch.compile(lambda x: x * 2 + x, **ours)(torch.ones(9))\n"
+        "assert 'torch._inductor.codegen.cpp' not in sys.modules\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
