@@ -80,8 +80,5 @@ def test_runs_merge_only_on_one_machine(tmp_path):
 def test_the_demo_reports_our_answers_as_eager_has_them(capsys):
     assert demo.main() == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if "inductor_safe" in line]
-    assert [line.split(", ")[-1].strip() for line in lines] == [
-        "0 flipped",
-        "0 flipped",
-        "0 values differ",
-    ]
+    on_each_engine = ["0 flipped"] * 4 + ["0 values differ"] * 2
+    assert [line.split(", ")[-1].strip() for line in lines] == on_each_engine
