@@ -39,7 +39,7 @@ from inductor_safe.compat.inductor import (
     write_source,
 )
 from inductor_safe.compat.stock import inductor_config
-from inductor_safe.engines.libraries import headers_digest, keeping_denormals, note_compiler
+from inductor_safe.engines.libraries import keeping_denormals, note_compiler
 from inductor_safe.errors import BuildError
 
 # Inductor writes its flags without the dash.
@@ -158,7 +158,7 @@ class _KeptByUs(CppPythonBindingsCodeCache):
 def _place_of(arguments: object) -> Path:
     machine = (environment.torch_build(), environment.register_bytes(), sys.version_info[:2])
     capability = torch.backends.cpu.get_cpu_capability()
-    tools = (headers_digest(), _own_digest(), environment.compiler_identity())
+    tools = (_own_digest(), environment.compiler_identity())
     facts = (machine, capability, tools, _BUILD_OPTIONS(inductor_config), arguments)
     name = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     return environment.cache_dir() / "inductor_kernels" / f"safe_{name}.so"
@@ -166,7 +166,12 @@ def _place_of(arguments: object) -> Path:
 
 @functools.cache
 def _own_digest() -> str:
-    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+    """Of this file, which holds the flags, and of the headers that a library may include."""
+    texts, names = [Path(__file__).read_text()], ["inductor_module.h", "inductor_wrapper.h"]
+    for name in names:
+        texts.append((environment.templates_dir() / name).read_text())
+        names += [x for x in re.findall(r'#include "(.+?)"', texts[-1]) if x not in names]
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
 def _keep(built: Path, path: Path) -> None:

@@ -6,14 +6,22 @@ from typing import Any
 
 import sympy
 
-from inductor_safe.compat.inductor import CppWrapperCpu, PythonWrapperCodegen, cexpr_index, ir
+from inductor_safe.compat.inductor import CppWrapperCpu, PythonWrapperCodegen, V, cexpr_index, ir
 from inductor_safe.engines.inductor import build
+from inductor_safe.engines.native.codegen import pages
 
 
 class PythonWrapper(PythonWrapperCodegen):
     def write_header(self) -> None:
         super().write_header()
         self.imports.writeline(f"from {build.__name__} import ExactCompile as AsyncCompile")
+        self.imports.writeline(f"from {pages.__name__} import in_huge_pages")
+
+    def make_buffer_allocation(self, buffer: Any) -> str:
+        line = super().make_buffer_allocation(buffer)
+        elements = V.graph.sizevars.optimization_hint(buffer.get_numel())
+        is_large = elements * buffer.get_dtype().itemsize >= pages.FEWEST_BYTES
+        return f"{line}; in_huge_pages({buffer.get_name()})" if is_large else line
 
 
 class CppWrapper(CppWrapperCpu):
