@@ -8,7 +8,7 @@ JOBS ?= $(shell env -u OMP_NUM_THREADS nproc 2>/dev/null || getconf _NPROCESSORS
 # Workers share the cores, so an idle OpenMP thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-models lint benchmark
+.PHONY: demo test test-quick test-arm test-models lint benchmark
 .NOTPARALLEL:
 
 demo: .venv/has-test
@@ -16,6 +16,12 @@ demo: .venv/has-test
 
 test: .venv/has-test
 	$(PYTEST) $(ARGS)
+
+test-quick: .venv/has-test
+	$(PYTEST) -m quick $(ARGS)
+
+test-arm: .venv/has-test
+	$(BIN)/python -m tools.arm $(ARGS)
 
 test-models: .venv/has-test .venv/has-models
 	$(PYTEST) -m models $(ARGS)

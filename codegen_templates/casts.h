@@ -90,6 +90,21 @@ SAFE_INLINE V hidden(V x) {
   return x;
 }
 
+// The floats that round to the same float16 as `x` does in ATen. On x86 a double rounds twice. On
+// ARM it rounds once, and so does a float that is cut short and made odd wherever it is inexact.
+template <class V>
+SAFE_INLINE auto before_half(V x) {
+  using F = Vec<float, lanes_of<V>>;
+  const F nearest = __builtin_convertvector(x, F);
+  if constexpr (is_arm && holds<V, double>) {
+    const V back = __builtin_convertvector(nearest, V);
+    const auto grew = __builtin_convertvector(x > 0 ? back > x : back < x, Bits<F>);
+    const auto inexact = __builtin_convertvector((back < x) | (back > x), Bits<F>);
+    return (F)(((Bits<F>)nearest + grew) | -inexact);
+  }
+  return nearest;
+}
+
 template <class To, class From, class V>
 SAFE_INLINE Vec<Held<To>, lanes_of<V>> cast(V x) {
   using Result = Vec<Held<To>, lanes_of<V>>;
@@ -100,10 +115,11 @@ SAFE_INLINE Vec<Held<To>, lanes_of<V>> cast(V x) {
   } else if constexpr (std::is_same_v<To, BFloat16>) {
     return round_to_bfloat16(__builtin_convertvector(x, Result));  // doubles round twice in ATen
   } else if constexpr (std::is_same_v<To, Half>) {
-    return round_to_half(__builtin_convertvector(x, Result));
+    return round_to_half(before_half(x));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<Lane<V>>) {
     // ATen reaches uint8 through int64, and the other narrow types through int32.
-    constexpr bool through_int64 = std::is_same_v<To, uint8_t> && holds<V, double>;
+    // On x86 a float gives the same low byte either way.
+    constexpr bool through_int64 = std::is_same_v<To, uint8_t> && (holds<V, double> || is_arm);
     using Whole = std::conditional_t<through_int64, int64_t, Held<To>>;
     return cast<To, Whole>(hidden(__builtin_convertvector(hidden(x), Vec<Whole, lanes_of<V>>)));
   } else if constexpr (std::is_same_v<To, uint8_t>) {

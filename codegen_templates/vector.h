@@ -32,6 +32,12 @@ constexpr int register_bytes = 32;
 constexpr int register_bytes = 16;
 #endif
 
+#ifdef __aarch64__
+constexpr bool is_arm = true;
+#else
+constexpr bool is_arm = false;
+#endif
+
 // Tests set this to run the logic of a wider machine on a narrower one.
 #ifndef SAFE_VECTOR_BYTES
 #define SAFE_VECTOR_BYTES register_bytes

@@ -59,6 +59,10 @@ def _cpu() -> dict[str, str]:
     return found
 
 
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
 def register_bytes() -> int:
     """The width of the vectors in our kernels."""
     features = set(_cpu().get("flags", "").split())

@@ -4,6 +4,8 @@ import torch._inductor
 from inductor_safe import settings
 from inductor_safe.errors import SettingError
 
+pytestmark = pytest.mark.quick
+
 
 def test_defaults_and_an_empty_variable(monkeypatch):
     monkeypatch.delenv("INDUCTOR_SAFE_VERIFY")

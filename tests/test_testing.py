@@ -8,6 +8,8 @@ import torch
 from inductor_safe.testing import assert_matches_eager, assert_same_bits
 from tests.verification.planted import faulty, named, next_float
 
+pytestmark = pytest.mark.quick
+
 
 @dataclasses.dataclass(slots=True)
 class Output:

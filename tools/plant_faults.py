@@ -10,6 +10,7 @@ exit status is 1 if a fault survives.
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import shutil
@@ -24,15 +25,18 @@ ROOT = Path(__file__).parents[1]
 _TESTS_FAILED = 1
 
 
-def first_failure(checkout: Path, tests: list[str]) -> str | None:
+def first_failure(checkout: Path, tests: tuple[str, ...]) -> str | None:
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-p", "no:cacheprovider", *tests]
     variables = os.environ | {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(command, cwd=checkout, env=variables, capture_output=True, text=True)
-    if done.returncode < 0:
-        return f"a crash with signal {-done.returncode}"
+    if done.returncode < 0 and tests:  # a crash
+        return tests[0]
     if done.returncode not in (0, _TESTS_FAILED):
         sys.exit(f"the tests {tests} could not be run:\n{done.stdout}{done.stderr}")
-    return next(iter(re.findall(r"^(?:FAILED|ERROR) (\S+)", done.stdout, re.MULTILINE)), None)
+    return next(iter(re.findall(r"^(?:FAILED|ERROR) (.+?)(?: - .*)?$", done.stdout, re.MULTILINE)), None)
+
+
+_fails_anyway = functools.cache(first_failure)
 
 
 def catcher(fault: Fault, checkout: Path, *, whole_suite: bool) -> str | None:
@@ -42,9 +46,12 @@ def catcher(fault: Fault, checkout: Path, *, whole_suite: bool) -> str | None:
         sys.exit(f"{fault.name}: {fault.file} must hold {fault.right!r} exactly once")
     file.write_text(right.replace(fault.right, fault.wrong))
     try:
-        return first_failure(checkout, [] if whole_suite else fault.tests.split())
+        test = first_failure(checkout, () if whole_suite else (*fault.tests.split(),))
     finally:
         file.write_text(right)
+    if test and _fails_anyway(checkout, (test,)):
+        sys.exit(f"{test} fails even without a fault")
+    return test
 
 
 def main() -> int:

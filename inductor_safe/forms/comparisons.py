@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from inductor_safe import environment
 from inductor_safe.forms.call import Argument, Call, Operand, Scalar, require
 from inductor_safe.forms.primitives import is_nan, larger_or_second, smaller_or_second, where
 from inductor_safe.forms.probes import BINARY, MASK, UNARY, ZEROS, X, probe
@@ -90,12 +91,20 @@ def nan_to_num(
     return where(x.eq(-math.inf), call.read(limits.min if neginf is None else neginf), finite)
 
 
+def _in_vectors(pick: Binary, a: Expr, b: Expr) -> Expr:
+    """On x86 the vector instruction gives `b` for two zeros. On ARM it takes -0 to be below +0."""
+    if not (environment.is_arm() and a.dtype.is_floating_point):
+        return pick(a, b)
+    of_zeros = a + b if pick is larger_or_second else -(-a - b)
+    return where(a.eq(0) & b.eq(0), of_zeros, pick(a, b))
+
+
 def _extreme(call: Call, a: Operand, b: Operand, pick: Binary) -> Expr:
-    """Between zeros of opposite sign the vector loop takes `b` and the scalar loop `a`."""
+    """Between zeros of opposite sign the scalar loop takes `a`, unlike the vector loop."""
     x, y = call.read(a), call.read(b)
     if not call.dtype.is_floating_point:
         return pick(x, y)
-    body, tail = where(is_nan(x), x, pick(x, y)), where(is_nan(y), y, pick(y, x))
+    body, tail = where(is_nan(x), x, _in_vectors(pick, x, y)), where(is_nan(y), y, pick(y, x))
     return by_position(call, (a, b), body=body, tail=tail)
 
 
@@ -125,7 +134,7 @@ def clamp_between_tensors(
         assert bound is not None
         return _extreme(call, a, bound, larger_or_second if low else smaller_or_second)
     x, floor, ceiling = call.read(a), call.read(low), call.read(high)
-    body = smaller_or_second(larger_or_second(x, floor), ceiling)
+    body = _in_vectors(smaller_or_second, _in_vectors(larger_or_second, x, floor), ceiling)
     if not call.dtype.is_floating_point:
         return body
     tail = smaller_or_second(ceiling, larger_or_second(floor, x))
@@ -147,6 +156,11 @@ def clamped(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
 def clamp(call: Call, a: Operand, low: Scalar | None = None, high: Scalar | None = None) -> Expr:
     bounds = [None if bound is None else call.scalar(bound) for bound in (low, high)]
     result = clamped(call.read(a), *bounds)
+    if environment.is_arm() and call.dtype.is_floating_point:
+        body = call.read(a)
+        for pick, bound in zip((larger_or_second, smaller_or_second), bounds, strict=True):
+            body = body if bound is None else _in_vectors(pick, bound, body)
+        result = by_position(call, (a,), body=body, tail=result)
     for bound in bounds:  # a NaN bound makes every element NaN
         if bound is not None and call.dtype.is_floating_point:
             if not isinstance(bound, Constant):

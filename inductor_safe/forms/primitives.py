@@ -23,10 +23,9 @@ from inductor_safe.ir.sizes import Size
 _SLEEF_BOUNDS = {
     "erfcf": "15",
     "erfcd": "15",
-    "sinf": "35",
-    "cosf": "35",
     "hypotf": "05",
     "hypotd": "05",
+    **({} if environment.is_arm() else {"sinf": "35", "cosf": "35"}),
 }
 
 

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from inductor_safe import environment
 from inductor_safe.ir.dtypes import HALF_FLOATS, held
 from inductor_safe.ir.index import AllNegative, Condition, Index, InTail
 from inductor_safe.ir.sizes import Size
@@ -172,7 +173,8 @@ class Parameter(Expr):
     value: Size
 
     def to(self, dtype: torch.dtype) -> Expr:
-        if held(dtype) == torch.float32 and self.dtype.itemsize == 8:
+        rounds_once = dtype == torch.float16 and environment.is_arm()
+        if held(dtype) == torch.float32 and self.dtype.itemsize == 8 and not rounds_once:
             return Parameter(torch.float32, (), self.value).to(dtype)  # converted once, as a scalar
         return super().to(dtype)
 

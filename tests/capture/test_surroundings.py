@@ -12,6 +12,8 @@ from inductor_safe.decisions import EagerGraph, listening
 from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import assert_same_in_both, compiled, leaf
 
+pytestmark = pytest.mark.quick
+
 
 def the_other_zero(wrap):
     scale = wrap(lambda x, factor: x * factor)

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import (
     assert_compiled_exactly,
     assert_left_to_eager,
     assert_same_in_both,
     aten_graphs,
+    compiled,
     leaf,
 )
 
@@ -71,6 +73,7 @@ def test_what_tracers_rewrite(program, dynamic):
     assert_compiled_exactly(lambda: (program, (leaf(2, 3, 7, 9),)), dynamic=dynamic)
 
 
+@pytest.mark.quick
 def test_fake_strides_are_the_real_ones():
     x = torch.rand(37, 19)
     graph = aten_graphs(lambda x: F.batch_norm(x.T, None, None, training=True), x)["inference"]
@@ -219,3 +222,23 @@ def test_a_function_that_needs_concrete_sizes_compiles_once_for_all_of_them():
         return program, [(torch.randn(length),) for length in (32, 40, 48, 56)]
 
     assert len(assert_compiled_exactly(build, dynamic=True).compiled_graphs) == 1
+
+
+def test_a_literal_tensor_is_new_in_every_call():
+    def counted(x):
+        return torch.tensor([1.0, 2.0]).add_(x), torch.tensor([3.0])
+
+    function = compiled(counted)
+    for _ in range(2):
+        results = function(torch.ones(2))
+        assert_same_bits(results, counted(torch.ones(2)))
+        results[1].zero_()
+
+
+def test_a_changing_size_that_becomes_one_gets_a_trace_of_its_own():
+    """Dynamo does not guard on a size that is marked unbacked, or on an integer used as a size."""
+
+    def spread(x, n):
+        return x[:, :n].t().contiguous(), x.new_ones(n, 3) + x[:n, :3]
+
+    assert_compiled_exactly(lambda: (spread, [(torch.randn(6, 6), n) for n in (3, 4, 1, 0)]))

@@ -3,6 +3,8 @@ import torch
 
 from inductor_safe.common.bits import same_bits
 
+pytestmark = pytest.mark.quick
+
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2]
 
 

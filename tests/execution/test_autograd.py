@@ -34,6 +34,7 @@ def test_a_returned_transpose_of_an_input_keeps_its_place_among_the_addends():
     assert_same_bits(run(compiled), run(lambda function: function))
 
 
+@pytest.mark.quick
 def test_addends_from_before_inside_and_after_the_graph_add_in_eager_order():
     def run(wrap):
         x = leaf(999)
@@ -59,6 +60,7 @@ def test_a_cell_compiled_once_and_called_many_times():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("layout", ["dense", "transposed", "gapped", "expanded"])
+@pytest.mark.quick
 def test_incoming_gradients_keep_their_strides(layout, dynamic):
     def program(x, weight, bias):
         return F.linear(x * 2 + bias, weight, bias).view(x.shape)

@@ -9,7 +9,10 @@ from inductor_safe import environment
 from inductor_safe.capture import tracing
 from inductor_safe.execution import cache
 from tests.capture.checks import leaf
+from tests.fusing import threads
 from tools.comparison import compare
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.fixture(autouse=True)
@@ -106,3 +109,30 @@ def test_user_code_under_the_name_of_a_torch_function_is_not_kept(folder):
 
     start(lambda x: users(x), (9,))
     assert not list(folder.rglob("*.pickle"))
+
+
+def test_other_strides_are_another_program():
+    def flattened(x):
+        return x.reshape(-1)[::2] * 2 + 1
+
+    for x in (torch.randn(4, 6), torch.randn(6, 4).T):
+        outcome = compare(lambda x=x: (flattened, (x,)))
+        assert (outcome.difference, outcome.how_it_ran, outcome.declined) == (None, "fused", False)
+
+
+def test_an_entry_serves_only_the_sizes_that_its_guard_allows():
+    def first_columns(x):
+        return x.detach()[:, :5] * 2 + 1
+
+    for shape in [(3, 9), (3, 4)]:
+        start(first_columns, shape, dynamic=True)
+
+
+@pytest.mark.parametrize(("count", "freezing"), [(3, False), (2, True)])
+def test_another_thread_count_or_engine_misses(count, freezing, traces):
+    for threads_now, options in ((2, {}), (count, {"freezing": freezing})):
+        traces.clear()
+        torch.compiler.reset()
+        with threads(threads_now):
+            torch.compile(program, backend="inductor_safe", options=options)(torch.randn(3, 9))
+        assert traces

@@ -11,6 +11,8 @@ from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import backend_with, compiled, leaf
 from tools.comparison import OpByOp
 
+pytestmark = pytest.mark.quick
+
 
 def failing_on(failing_role):
     def compile_aten(graph, role):

@@ -23,6 +23,7 @@ def test_comparisons_and_arithmetic_across_dtypes(dtype):
     fused(fn, hard(dtype), *(hard(other, 1) for other in ALL))
 
 
+@pytest.mark.quick
 def test_numbers_are_rounded_where_eager_rounds_them():
     numbers = (0.1, 3, 70000.0, 1e-8, -0.0, 2**24 + 1, math.inf)
 
@@ -40,6 +41,7 @@ def test_integers_compare_with_numbers_outside_their_range():
     fused(fn, *map(hard, (torch.uint8, torch.int8, torch.int32, torch.bool)))
 
 
+@pytest.mark.quick
 def test_bool_casts_keep_nan_and_denormals_and_drop_both_zeros():
     x = torch.tensor([math.nan, 0.0, -0.0, 1e-45, -math.inf] * 7)
     fused(lambda x: (x.bool(), x.double().bool(), ~x.bool() | (x != 0)), x)

@@ -122,6 +122,7 @@ def test_an_intermediate_that_only_feeds_reductions_is_not_stored():
     assert program.program.wrapper.source.count("_empty(") == 1
 
 
+@pytest.mark.quick
 def test_nans_and_infinities():
     x = values(64, 37)
     x[torch.rand(64, 37) < 0.02], x[3], x[4, 5] = math.nan, -math.inf, math.inf

@@ -41,6 +41,7 @@ def test_the_tail_really_differs_from_the_body():
     assert torch.equal(x.sigmoid(), x.repeat_interleave(2)[::2].sigmoid()) != is_vectorised
 
 
+@pytest.mark.quick
 def test_position_is_the_ops_own_when_a_view_of_it_is_read():
     def fn(x):
         return x.sigmoid()[1:, 3:] * 2, F.silu(x).flip(1) + 1, (x + 1).sigmoid().t().contiguous()

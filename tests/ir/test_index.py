@@ -1,9 +1,12 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inductor_safe.ir.index import POSITION, Quotient
 from inductor_safe.ir.layout import Layout
+
+pytestmark = pytest.mark.quick
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 

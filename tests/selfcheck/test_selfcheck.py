@@ -37,6 +37,7 @@ def wrong_in_the_tail(call, x):
 
 
 @pytest.mark.parametrize("arithmetic", [loses_negative_zero, wrong_in_the_tail])
+@pytest.mark.quick
 def test_a_wrong_form_is_switched_off_and_says_so(monkeypatch, arithmetic):
     plant(monkeypatch, aten.relu.default, arithmetic)
     graph = compiled(lambda x: (x * 2).relu() * 3, torch.full((37,), -0.0))

@@ -71,7 +71,7 @@ class Emulator:
         pip += ["--python-version", PYTHON, "--only-binary", ":all:"]
         pip += [f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "2014")]
         _run(*pip, "--no-deps", torch)
-        _run(*pip, *_WHEELS, "numpy")
+        _run(*pip, *_WHEELS, "numpy", "pytest")
 
     def _stubs(self) -> None:
         """The wheel links to CUDA's libraries. In their stand-ins, every function returns 0."""

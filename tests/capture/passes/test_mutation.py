@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from inductor_safe.capture.aliasing import writes
 from tests.capture.checks import (
     assert_compiled_exactly,
     assert_left_to_eager,
@@ -13,6 +14,8 @@ from tests.capture.checks import (
     compiled,
     leaf,
 )
+
+pytestmark = pytest.mark.quick
 
 
 def view_taken_before_a_write(x):
@@ -132,6 +135,15 @@ def test_running_statistics_are_updated_once(dtype):
         return model.to(dtype), [(torch.randn(2, 3, n, 5, dtype=dtype),) for n in (4, 6, 8)]
 
     assert_compiled_exactly(build)
+
+
+def test_the_recording_says_that_batch_norm_writes_its_statistics():
+    def normalise(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True)
+
+    graph = aten_graphs(normalise, leaf(4, 3), torch.zeros(3), torch.ones(3))["forward"]
+    written = [target.name for node in graph.nodes for target in writes(node)]
+    assert written == ["input_1", "input_2"]
 
 
 @pytest.mark.parametrize("start", [0, 1], ids=["dense", "with gaps"])

@@ -3,6 +3,8 @@ import torch
 
 from inductor_safe.verification.values.difference import Kind, compare_values
 
+pytestmark = pytest.mark.quick
+
 TINY, HUGE = 5e-324, torch.finfo(torch.float64).max
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import platform
 import subprocess
 import sys
 
@@ -52,7 +51,7 @@ def _version_of(path: str) -> str:
 
 
 def instruction_set() -> str:
-    if platform.machine().lower() in ("aarch64", "arm64"):
+    if environment.is_arm():
         return "NEON"
     return {64: "AVX-512", 32: "AVX2"}.get(environment.register_bytes(), "128-bit vectors")
 

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 import torch
 from expecttest import assert_expected_inline
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -9,6 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from inductor_safe.engines.native.codegen.wrapper import write_wrapper
 from inductor_safe.engines.native.lowering.plan import plan_graph
 from inductor_safe.forms.variants import Variant
+
+pytestmark = pytest.mark.quick
 
 AVX2 = Variant(vector_bytes=32, fused=True, math="inline", loose_chains=True)
 

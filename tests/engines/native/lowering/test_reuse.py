@@ -15,6 +15,8 @@ from inductor_safe.selfcheck.samples import sample
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import threads
 
+pytestmark = pytest.mark.quick
+
 
 def overwriting(fn, *args):
     """Checks the program against eager, and returns the ops that it runs in place."""
