@@ -33,7 +33,9 @@ def first_failure(checkout: Path, tests: tuple[str, ...]) -> str | None:
         return tests[0]
     if done.returncode not in (0, _TESTS_FAILED):
         sys.exit(f"the tests {tests} could not be run:\n{done.stdout}{done.stderr}")
-    return next(iter(re.findall(r"^(?:FAILED|ERROR) (.+?)(?: - .*)?$", done.stdout, re.MULTILINE)), None)
+    return next(
+        iter(re.findall(r"^(?:FAILED|ERROR) (.+?)(?: - .*)?$", done.stdout, re.MULTILINE)), None
+    )
 
 
 _fails_anyway = functools.cache(first_failure)

@@ -90,10 +90,14 @@ def vector_math(call: Call, name: str, x: Expr, *others: Expr) -> Expr:
     if call.variant.math == "inline" and name == "exp" and x.dtype == torch.float32:
         return x.apply("inline_exp({})")
     letter = "f" if x.dtype == torch.float32 else "d"
-    lanes = call.variant.vector_bytes // x.dtype.itemsize
+    # SLEEF's routines for SVE take the same steps as those for NEON, which our kernels can call.
+    vector_bytes = (
+        environment.register_bytes() if environment.is_arm() else call.variant.vector_bytes
+    )
+    lanes = vector_bytes // x.dtype.itemsize
     routine = f"Sleef_{name}{letter}{lanes}_u{_SLEEF_BOUNDS.get(name + letter, 10)}"
     require(environment.has_routine(routine), f"this torch has no {routine}")
-    require(call.variant.vector_bytes <= environment.register_bytes(), "the vectors are too wide")
+    require(vector_bytes <= environment.register_bytes(), "the vectors are too wide")
     return Tile(x.dtype, (x, *others), f"sleef_tile<{lanes}>", routine)
 
 

@@ -32,7 +32,7 @@ def candidates() -> list[Variant]:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     is_scalar = is_x86 and capability not in ("AVX2", "AVX512")
     # With AVX-512, ATen still runs many kernels at AVX2's width.
-    widths = (64, 32) if capability == "AVX512" else (32,) if is_x86 else (16, 32)
+    widths = {"AVX512": (64, 32), "SVE256": (32, 16)}.get(capability, (32,) if is_x86 else (16, 32))
     maths: tuple[Math, ...] = ("libm",) if is_scalar else ("inline", "sleef")
     contractions = [(False, True)] if is_scalar else [(True, True), (True, False), (False, True)]
     return [

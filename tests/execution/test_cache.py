@@ -97,7 +97,7 @@ def test_a_graph_that_calls_user_code_is_not_kept(folder):
     def users(x):
         return x.detach().sin()
 
-    start(lambda x: users(x), (9,))
+    start(lambda x: users(x), (9,), fullgraph=True)
     assert not list(folder.rglob("*.pickle"))
 
 
@@ -107,7 +107,7 @@ def test_user_code_under_the_name_of_a_torch_function_is_not_kept(folder):
     def users(x):
         return x.detach().sin()
 
-    start(lambda x: users(x), (9,))
+    start(lambda x: users(x), (9,), fullgraph=True)
     assert not list(folder.rglob("*.pickle"))
 
 
