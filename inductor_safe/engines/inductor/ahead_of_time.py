@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_safe.compat.inductor import AotCodeCompiler, V, ir
-from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel
+from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op
 from inductor_safe.engines.inductor import SELF_CHECK, build
 from inductor_safe.engines.inductor.boxed import condition_text
 from inductor_safe.engines.inductor.buffers import Value, contiguous, fixed
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
-from inductor_safe.engines.running import op_of
 
 _CONDITIONS, _EXPORTED_CALLS = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS"
 
@@ -77,7 +76,7 @@ class PackageLowering(SegmentLowering):
         if segments and len(steps) > 1:
             between = next((step for step in steps if isinstance(step, Node)), None)
             raise NotOneSegment(
-                f"{op_of(between).name} cannot run between its kernels"
+                f"{Op.of(between).name} cannot run between its kernels"
                 if between
                 else "it writes to an input or a buffer, and also has ops that may fail"
             )
@@ -125,8 +124,8 @@ class PackageLowering(SegmentLowering):
         return PackageWrapper()
 
     def decisions(self) -> CompiledGraph:
-        kernels = (FusedKernel(name, tuple(map(op_of, ops))) for name, ops in self.kernels)
-        calls = (AtenCall(op_of(node), why) for node, why in self.selection.reasons.items())
+        kernels = (FusedKernel(name, tuple(map(Op.of, ops))) for name, ops in self.kernels)
+        calls = (AtenCall(Op.of(node), why) for node, why in self.selection.reasons.items())
         return CompiledGraph("inference", tuple(kernels), tuple(calls))
 
     def _when_kernels_apply(self) -> str:

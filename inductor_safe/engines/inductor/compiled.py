@@ -14,12 +14,14 @@ from inductor_safe.compat.inductor import (
     assert_size_stride,
     metrics,
 )
+from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import (
     AtenCall,
     CompiledGraph,
     FusedKernel,
     KernelDeclined,
+    Op,
     Role,
     log,
     record,
@@ -28,7 +30,7 @@ from inductor_safe.engines.inductor import build
 from inductor_safe.engines.inductor.scripts import Script, ScriptWriter
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import GraphSegment, cut
-from inductor_safe.engines.running import op_of, run_source
+from inductor_safe.engines.running import as_event, run_source
 from inductor_safe.selection.choices import Selection
 
 
@@ -64,6 +66,8 @@ class CompiledSegment:
                 dtype = torch.float64 if isinstance(given[k], float) else torch.int64
                 given[k] = torch.tensor(given[k], dtype=dtype, device="cpu")
             try:
+                if profiler_enabled():
+                    return as_event(self.code.name, self._call, given)
                 return self._call(given)
             except Exception as error:
                 if self.code.writes_to_inputs:
@@ -111,7 +115,7 @@ class ProgramDraft:
         for segment in self.segments:
             segment.load()
         reasons = sorted(self.selection.reasons.items(), key=lambda pair: pair[0])
-        calls = tuple(AtenCall(op_of(node), reason) for node, reason in reasons)
+        calls = tuple(AtenCall(Op.of(node), reason) for node, reason in reasons)
         return InductorProgram(self.script, CompiledGraph(role, tuple(self.kernels), calls))
 
     def _add(self, segment: GraphSegment) -> None:
@@ -120,7 +124,7 @@ class ProgramDraft:
         with lowering.as_current():
             lowering.lower()
             wrapper = lowering.codegen()[0].value
-        self.kernels += [FusedKernel(k, tuple(map(op_of, ops))) for k, ops in lowering.kernels]
+        self.kernels += [FusedKernel(k, tuple(map(Op.of, ops))) for k, ops in lowering.kernels]
         symbols, inputs = list(self.tensors.sources), segment.inputs
         by_aten = ScriptWriter(self.tensors, None, inputs, symbols)
         for node in segment.nodes:

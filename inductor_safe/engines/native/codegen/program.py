@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import linecache
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from inductor_safe import environment
-from inductor_safe.compat.kernels import RecordFunctionFast, profiler_enabled
+from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op, Role
 from inductor_safe.engines.native.codegen import wrapper_names
 from inductor_safe.engines.native.codegen.library import load_kernels
@@ -19,6 +17,7 @@ from inductor_safe.engines.native.codegen.wrapper import Wrapper, write_wrapper
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.launch import kernel_sources
+from inductor_safe.engines.running import as_event, compiled_source
 from inductor_safe.errors import BuildError
 
 
@@ -29,9 +28,7 @@ class NativeProgram:
         if machine not in (None, environment.fingerprint()):
             raise BuildError("this program was compiled for another torch, CPU or compiler")
         self.wrapper, self.decisions, self._machine = wrapper, decisions, environment.fingerprint()
-        file = f"<inductor_safe {hashlib.sha256(wrapper.source.encode()).hexdigest()[:10]}>"
-        linecache.cache[file] = (0, None, wrapper.source.splitlines(keepends=True), file)
-        self._code = compile(wrapper.source, file, "exec")
+        self._code = compiled_source(wrapper.source)
         # The product kernels are built now, so that no call waits for the compiler.
         dtypes = dict.fromkeys(site.dtype for site in wrapper.sites.values())
         products = (source for dtype in dtypes for source in kernel_sources(dtype))
@@ -51,7 +48,7 @@ class NativeProgram:
     @functools.cached_property
     def _run_with_events(self) -> Callable[[list[Any]], Any]:
         return self._bound_to(
-            {name: functools.partial(_as_event, name, run) for name, run in self._kernels.items()}
+            {name: functools.partial(as_event, name, run) for name, run in self._kernels.items()}
         )
 
     def __call__(self, arguments: list[Any], /) -> Any:
@@ -59,11 +56,6 @@ class NativeProgram:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeProgram, (self.wrapper, self.decisions, self._machine)
-
-
-def _as_event(name: str, kernel: Callable[..., bool], *arguments: Any) -> bool:
-    with RecordFunctionFast(name):
-        return kernel(*arguments)
 
 
 def build_program(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +10,7 @@ import torch
 from inductor_safe.compat.core import empty_strided_cpu, get_mkldnn_enabled, reinterpret_tensor
 from inductor_safe.decisions import KernelDeclined, record
 from inductor_safe.engines.native.codegen.pages import embedding_gradient, in_huge_pages
-
-
-def _view_or_copy(view: Callable[..., Any], tensor: torch.Tensor, sizes: Sequence[int]) -> Any:
-    """A traced `reshape` is recorded as a view, which other strides than the traced ones forbid."""
-    try:
-        return view(tensor, sizes)
-    except RuntimeError:
-        return tensor.reshape(sizes)  # raises the same error if the sizes are to blame
+from inductor_safe.engines.running import view_or_copy
 
 
 def namespace() -> dict[str, Any]:
@@ -31,5 +23,5 @@ def namespace() -> dict[str, Any]:
         "_huge": in_huge_pages,
         "_onednn_is_on": get_mkldnn_enabled,
         "_restride": reinterpret_tensor,
-        "_view_or_copy": _view_or_copy,
+        "_view_or_copy": view_or_copy,
     }
