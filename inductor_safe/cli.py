@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, TextIO
 
 from inductor_safe import cache_folder, settings
 from inductor_safe.errors import InductorSafeError
 
 AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2
+_PROGRAM_USAGE = "[--backend NAME] [--json FILE] (script.py | -m module) [args ...]"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,16 +24,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser(
         "check",
-        help="run a program and compare each graph that it compiles with eager",
-        usage="%(prog)s [--backend NAME] [--json FILE] (script.py | -m module) [args ...]",
-        epilog="Exit status: 0 if all graphs agree, 1 on a difference, 2 if nothing can be said.",
+        help="run a program, and compare its graphs and its compiled functions with eager",
+        usage=f"%(prog)s [--graphs-only] {_PROGRAM_USAGE}",
+        epilog="Exit status: 0 if all agree, 1 on a difference, 2 if nothing can be said.",
     )
     check.add_argument(
-        "--backend", default="inductor_safe", metavar="NAME", help="default: %(default)s"
+        "--graphs-only", action="store_true", help="run the program once, and compare only graphs"
     )
-    check.add_argument("--json", type=Path, metavar="FILE", help="also write the report here")
-    check.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    check.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    diff = commands.add_parser(
+        "diff",
+        help="run a program uncompiled and compiled, and name the call at which the runs part",
+        usage=f"%(prog)s {_PROGRAM_USAGE}",
+        epilog="Exit status: 0 if the runs are the same, 1 on a difference, 2 if the program "
+        "failed, compiled nothing, or does not repeat itself.",
+    )
+    for command in (check, diff):
+        _add_program(command)
     doctor = commands.add_parser("doctor", help="show whether the backend works on this machine")
     doctor.add_argument("--full", action="store_true", help="also check every form against ATen")
     cache = commands.add_parser("cache", help="show the cache's place and size, or clear it")
@@ -44,10 +53,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             from inductor_safe.doctor import examine
 
             return examine(full=arguments.full)
-        return _check(check, arguments)
+        return _compare(diff if arguments.command == "diff" else check, arguments)
     except InductorSafeError as error:
         print(f"inductor-safe: {error}", file=sys.stderr)
         return CANNOT_TELL
+
+
+def _add_program(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--backend", default="inductor_safe", metavar="NAME", help="default: %(default)s"
+    )
+    command.add_argument("--json", type=Path, metavar="FILE", help="also write the report here")
+    command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    command.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
 def _cache(*, clear: bool) -> int:
@@ -63,7 +81,7 @@ def _cache(*, clear: bool) -> int:
     return 0
 
 
-def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+def _compare(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     is_module = arguments.module is not None
     if is_module:
         words = arguments.module + arguments.script
@@ -79,8 +97,17 @@ def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         parser.error(f"cannot write {arguments.json}: {problem}")
 
     from inductor_safe.verification.per_run import check_program
+    from inductor_safe.verification.reports.report import Report
+    from inductor_safe.verification.runs.launching import Script
+    from inductor_safe.verification.runs.parting import RunReport, diff_program
 
-    report = check_program(words, is_module=is_module, backend=arguments.backend)
+    script = Script(words, is_module)
+    report: Report | RunReport
+    with _lasting_output():
+        if arguments.command == "diff":
+            report = diff_program(script, arguments.backend)
+        else:
+            report = check_program(script, arguments.backend, graphs_only=arguments.graphs_only)
     print(f"\n{report}", flush=True)
     if json_file:
         try:
@@ -88,6 +115,25 @@ def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         except OSError as error:
             raise InductorSafeError(f"cannot write {json_file}: {error}") from error
     return {"agrees": AGREES, "differs": DIFFERS, "unverified": CANNOT_TELL}[report.status]
+
+
+class _Unclosable:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, "flush" if name == "close" else name)
+
+
+@contextlib.contextmanager
+def _lasting_output() -> Iterator[None]:
+    """The program may close or replace its standard streams, and the verdict still needs them."""
+    streams = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = map(_Unclosable, streams)
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = streams
 
 
 def _why_unwritable(file: Path, script: str | None) -> str | None:

@@ -15,7 +15,7 @@ from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
 from inductor_safe.settings import Settings
 from inductor_safe.verification.judge import Judge
-from inductor_safe.verification.per_graph import CheckedGraph, fall_back_or_raise
+from inductor_safe.verification.per_graph import checked, fall_back_or_raise
 from inductor_safe.verification.replay.graphs import private_copy
 
 dynamo.install()
@@ -45,7 +45,7 @@ def compile_with(
     if reference is None or isinstance(compiled, LeftToEager):
         return compiled
     fallback = Fallback(reference, chosen.on_fallback)
-    return CheckedGraph(
+    return checked(
         reference,
         compiled,
         Judge(compile_graph),

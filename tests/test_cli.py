@@ -119,3 +119,57 @@ def test_pytest_runs_as_a_module(script, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 passed" in done.stdout
     assert done.stdout.endswith("Backend aot_eager agrees with eager, bit for bit (1 graph).\n")
+
+
+TRAINING = """
+import torch
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
+forward, optimizer = torch.compile(model), torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(3):
+    forward(torch.randn(8, 4)).square().sum().backward()
+    optimizer.step()
+"""
+# Dynamo misses the hook under torch's own backends, although each graph agrees with itself.
+LATE_HOOK = TRAINING + "    model[0].register_forward_hook(lambda module, args, y: y + step)\n"
+
+
+def test_diff_passes_a_training_run_that_stays_the_same(script, capsys):
+    assert main(["diff", script(LATE_HOOK)]) == 0
+    assert "in 3 calls and 3 backward passes" in capsys.readouterr().out
+
+
+def test_diff_names_the_first_call_that_parts(script, tmp_path, capsys):
+    program, report = script(LATE_HOOK), tmp_path / "diff.json"
+    assert main(["diff", "--backend", "eager", "--json", str(report), program]) == 1
+    assert f"at call 3, of Sequential, at {program}:7" in capsys.readouterr().out
+    facts = json.loads(report.read_text())
+    assert (facts["version"], facts["status"], facts["parting"]["line"]) == (1, "differs", 7)
+    assert "self.1.running_mean" in [found["where"] for found in facts["parting"]["differences"]]
+
+
+def test_check_fails_a_program_whose_graphs_agree_and_whose_functions_do_not(script, capsys):
+    assert main(["check", "--backend", "eager", "--graphs-only", script(LATE_HOOK)]) == 0
+    assert main(["check", "--backend", "eager", script(LATE_HOOK)]) == 1
+    assert "No graph differs on its own" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("raise KeyError('lost')", "The program failed: KeyError"),
+        ("import os, torch; torch.compile(torch.sin)(torch.ones(2) * os.getpid())", "not repeat"),
+    ],
+)
+def test_diff_says_when_it_cannot_tell(script, capsys, text, message):
+    assert main(["diff", "--backend", "eager", script(text)]) == 2
+    assert message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("sys.stdout.close()", 0), ("import os; os._exit(3)", 2), ("raise GeneratorExit", 2)],
+)
+def test_the_status_is_the_verdict_however_the_program_ends(script, ending, status):
+    words = ["check", "--backend", "eager", "--graphs-only", script(f"{PROGRAM}    {ending}")]
+    assert main(words) == status

@@ -6,6 +6,7 @@ compiled graph's. So the graph has one autograd edge per addend and leaves the a
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Tape:
     """The autograd nodes between `roots` and the inputs, whose targets are `owners`' keys."""
 
     def __init__(self, roots: Sequence[Tensor], owners: dict[Target, int]) -> None:
-        self.roots = roots
+        self.roots, self.owners = roots, owners
         seen = {root.grad_fn for root in roots}
         pending: list[Any] = list(seen)
         while pending:
@@ -51,6 +52,11 @@ class Tape:
             for slot, target in enumerate(node.next_functions)
             if target in owners
         ]
+
+    def only_to(self, owner: int) -> Tape:
+        part = copy.copy(self)
+        part.edges = [edge for edge in self.edges if edge.owner == owner]
+        return part
 
     def addends(
         self,

@@ -6,9 +6,11 @@ one would miss the gradient of the other. Such views are taken outside the compi
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,6 +60,10 @@ class Root:
     output: int
     is_base: bool
     stays_a_view: bool
+    rank: int = 0  # its place in the order in which eager makes the roots
+    follows: tuple[int, ...] = ()  # the roots that it is made from, with no other in between
+    uses: int = 0  # how many addends of its gradient come from inside the graph
+    frees: int = 0  # a bit for each node with saved tensors that its backward pass runs
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,11 @@ class Assembly:
 
 def _is_sealed(tensor: Tensor) -> bool:
     return tensor._is_view() and get_creation_meta(tensor) != CreationMeta.DEFAULT
+
+
+@functools.cache
+def _saves_tensors(kind: Any) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
 
 
 class OutputPlan:
@@ -194,6 +205,30 @@ class OutputPlan:
             args, kwargs = map_arg((node.args[1:], node.kwargs), self._result)
             self._views[node] = View(node.target, (source, *args), kwargs)
         return node
+
+    def note_paths(self, tape: Tape) -> None:
+        """Tell each root how it is connected to the others by eager's nodes."""
+        places = {target_of(tensor): k for k, tensor in enumerate(self.root_tensors)}
+        uses: Counter[int] = Counter()
+        follows: dict[Any, frozenset[int]] = {}
+        frees: dict[Any, int] = {}
+        for bit, node in enumerate(reversed(tape.nodes)):
+            inner = [target for target in node.next_functions if target[0] in frees]
+            uses.update(places[target] for target in inner if target in places)
+            reached = ({places[t]} if t in places else follows[t[0]] for t in inner)
+            follows[node] = frozenset().union(*reached)
+            own = _saves_tensors(node.__class__) << bit
+            frees[node] = functools.reduce(operator.or_, (frees[t[0]] for t in inner), own)
+        ranks = {node: rank for rank, node in enumerate(frees)}
+        for k, tensor in enumerate(self.root_tensors):
+            node = tensor.grad_fn
+            self.roots[k] = replace(
+                self.roots[k],
+                rank=ranks[node],
+                follows=tuple(sorted(follows[node])),
+                uses=uses[k],
+                frees=frees[node],
+            )
 
     def require_eager_order(self, tape: Tape) -> None:
         """Views taken afterwards give their addends first. In eager they must have, too."""

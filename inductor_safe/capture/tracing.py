@@ -204,6 +204,7 @@ class _Trace:
         if self.tape.roots and not self.tape.edges:
             raise Untraceable("its only gradients are those of leaves that it makes")
         self.outputs.require_eager_order(self.tape)
+        self.outputs.note_paths(self.tape)
         if self.tape.roots:
             save_dropout_as_masks(self.recorder)
         meta = self.recorder.meta

@@ -29,6 +29,9 @@ class Fallback:
     def eager(self) -> Callable[..., Any]:
         return run_eagerly(self._graph)
 
+    def reasons(self) -> list[EagerGraph]:
+        return sorted(self._announced, key=str)
+
     def run(self, why: EagerGraph, *args: Any) -> Any:
         self.announce(why)
         return self.eager(*args)
@@ -59,6 +62,12 @@ class LeftToEager:
 
     def __call__(self, *args: Any) -> Any:
         return self.fallback.run(self.why, *args)
+
+    def report_to(self, inspector: object) -> None:
+        """It has no program to check."""
+
+    def eager_runs(self) -> list[EagerGraph]:
+        return [self.why]
 
 
 def because(cause: Cause, detail: str, source: SourceLine | None = None) -> EagerGraph:

@@ -30,6 +30,7 @@ with required_of_torch():
         ObservedException,
         RestartAnalysis,
         TorchDynamoException,
+        TorchRuntimeError,
         UncapturedHigherOrderOpError,
         Unsupported,
         raise_observed_exception,

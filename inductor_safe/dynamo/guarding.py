@@ -118,6 +118,13 @@ def guard_distinct(sources: Sequence[Any]) -> None:
 
     def add(builder: Any, made: Any) -> None:
         names = [source.name for source in sources]
+        if isinstance(
+            builder.get(made), dict
+        ):  # A dict's node in the guard tree takes no such guard.
+            addresses = ", ".join(f"id({builder.arg_ref(name)})" for name in names)
+            code = [f"len({{{addresses}}}) == {len(names)}"]
+            builder.add_python_lambda_leaf_guard_to_root(code, code)
+            return
         managers = [builder.get_guard_manager_from_source(source) for source in sources]
         # Despite its name, it compares the addresses of any objects.
         install_no_tensor_aliasing_guard(managers, names, [f"distinct: {', '.join(names)}"], None)

@@ -1,7 +1,8 @@
 """A compiled graph as one autograd node that gives the gradients of eager's many.
 
 Which gradients arrive, and with which strides, is known only when the backward pass starts. Both
-change the result, so each combination gets a backward program of its own.
+change the result, so each combination gets a backward program of its own. A backward pass that
+needs eager's own nodes gets them from a `repetition`, and the graph runs eagerly from then on.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.plans import BackwardRequest, Incoming, Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Guard, Values
-from inductor_safe.common.ambient import Autocast, keeping_the_generator, set_generator
+from inductor_safe.common.ambient import Autocast
+from inductor_safe.common.inspection import BackwardCall
 from inductor_safe.compat.core import (
     DisableAutocast,
     get_current_graph_task_keep_graph,
@@ -26,59 +27,67 @@ from inductor_safe.compat.core import (
     top_saved_tensors_default_hooks,
 )
 from inductor_safe.decisions import EagerGraph
+from inductor_safe.execution.autograd_limits import AutogradLimits
 from inductor_safe.execution.building import Builder, BuiltBackward, BuiltForward
+from inductor_safe.execution.repetition import Gradients, Repetition, Start
+from inductor_safe.execution.saving import Saved, SavedByNode, is_in_checkpoint
+from inductor_safe.execution.second_order import Differentiated
 from inductor_safe.execution.specialization import Specialization
+from inductor_safe.execution.taps import Taps
 
 MOST_BACKWARD_PROGRAMS = 32
+_MOST_COPIED_INPUTS = 2
 
-_NOT_PLAIN = Untraceable("its backward pass is differentiated, batched or given a subclass")
-
-Gradients = Sequence[Tensor | None]
-
-
-class _Start:
-    """The state before a forward pass, from which eager can repeat it."""
-
-    def __init__(self, specialization: TrainingSpecialization, inputs: Sequence[Any]) -> None:
-        self.inputs = list(inputs)
-        for index in specialization.plan.written:
-            self.inputs[index] = inputs[index].detach().clone()
-        self.versions = self._versions()
-        self.generator = torch.get_rng_state() if specialization.plan.draws else None
-
-    def _versions(self) -> list[int]:
-        return [t._version for t in self.inputs if isinstance(t, Tensor) and not t.is_inference()]
-
-    def require_unchanged(self) -> None:
-        if self._versions() != self.versions:
-            raise RuntimeError(
-                "this backward pass has to repeat a compiled forward pass eagerly, and one of "
-                "its inputs has since been modified by an inplace operation"
-            )
+_NOT_PLAIN = "its backward pass is batched, given a subclass, or run in anomaly mode"
+_DIFFERENTIATED = "its backward pass is differentiated"
+_WATCHED = "the gradient of an output that feeds another is watched"
+_MIXED = "autocast casts a weight that it also uses twice as it is"
+_SEPARATE = "its outputs have separate backward passes"
 
 
 class TrainingSpecialization(Specialization):
     def __init__(self, builder: Builder, request: Request, built: BuiltForward) -> None:
         super().__init__(builder, request, built)
+        plan, specs = self.plan, builder.signature.inputs
         # A repeated forward pass casts weights itself, and needs edges to them.
-        self.edges = self.plan.edges + tuple(self.cast_weights)
+        self.edges = plan.edges + tuple(self.cast_weights)
+        self.only_read = [i for i in self._tensors if i not in plan.written]
+        constant = [i for i in self.only_read if not getattr(specs[i], "requires_grad", False)]
+        self.likely_overwritten = constant[:_MOST_COPIED_INPUTS]
+        self.saved_inputs: set[int] | None = None  # their places among the saved tensors
+        self.limits = AutogradLimits(builder.graph)
+        self._has_taps = any(root.follows for root in plan.roots)
         self._programs: dict[BackwardRequest, list[tuple[Guard, BuiltBackward]]] = {}
+        self._settled_programs: set[int] = set()
         self._lock = threading.RLock()
         self._refusal: EagerGraph | None = None  # once set, nothing more is compiled
+        # The addend from a cast would come last, whatever its place in eager.
+        is_mixed = any(plan.edges.count(weight) > 1 for weight in self.cast_weights)
+        self._needs_eagers_nodes = _MIXED if is_mixed else None
 
     def why_eager(self, args: Sequence[Any]) -> str | None:
         # A hook may compress what it is given, and eager saves other tensors than a graph does.
         hooks = top_saved_tensors_default_hooks(False)
         if hooks is not None and not _keeps_values(hooks[0]):
             return "in some calls a saved-tensor hook may change what it saves"
+        # A checkpoint must save the same things when it repeats the call.
+        if self._needs_eagers_nodes and (hooks is None or self._needs_eagers_nodes is _MIXED):
+            return self._needs_eagers_nodes
+        if hooks is None and torch.is_anomaly_enabled():
+            return "in some calls anomaly detection is on"
         return super().why_eager(args)
 
     def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:
-        edges = [inputs[index] for index in self.edges]
-        if self.request.ambient.grad_enabled:
-            return CompiledRegion.apply((self, inputs, values), *edges)
-        with torch.enable_grad():  # The graph itself turns gradients on.
-            return CompiledRegion.apply((self, inputs, values), *edges)
+        if not torch.is_grad_enabled():  # The graph itself turns gradients on.
+            with torch.enable_grad():
+                return self.results(inputs, values)
+        taps = Taps(self.plan.roots, _repeat_for_watcher) if self._has_taps else None
+        results = CompiledRegion.apply(
+            (self, inputs, values, taps), *[inputs[i] for i in self.edges]
+        )
+        if taps:
+            taps.put_on(results := list(results))
+        return results
 
     def program_for(self, gradients: Gradients, values: Values) -> BuiltBackward | None:
         pairs = zip(gradients, self.plan.symbolic_roots, strict=True)
@@ -103,43 +112,60 @@ class TrainingSpecialization(Specialization):
             self._programs.setdefault(wanted, []).append((guard, program))
             return program
 
-    def repeat_eagerly(self, start: _Start, gradients: Gradients) -> list[Tensor | None]:
-        """The addends, from eager's autograd on a second forward pass."""
-        self.builder.fallback.announce(self._refusal or _NOT_PLAIN.decision)
-        start.require_unchanged()
-        create_graph = torch.is_grad_enabled()
-        args = start.inputs[: len(self.builder.signature.inputs)]
-        with torch.enable_grad():
-            for index in self.plan.written:
-                args[index] = args[index].clone().requires_grad_(index in self.edges)
-            # Aliases keep the walk from running on into the history of the inputs.
-            for index in set(self.edges).intersection(range(len(args))):
-                is_weight = index in self.request.weights and not create_graph
-                arg = args[index]
-                args[index] = arg.detach().requires_grad_() if is_weight else arg.view_as(arg)
-            with self.request.ambient.applied(), keeping_the_generator():
-                if start.generator is not None:
-                    set_generator(start.generator)
-                outputs = self.builder.fallback.eager(*args)
-            roots = [
-                outputs[r.output]._base if r.is_base else outputs[r.output] for r in self.plan.roots
-            ]
-            owners = {target_of(args[index]): index for index in self.edges if index < len(args)}
-        tape = Tape(roots, owners)
-        found = tape.addends(args, gradients, create_graph=create_graph)
-        return self._onto_edges(found, [edge.owner for edge in tape.edges])
+    def repeat(self, start: Start, why: str) -> Repetition | None:
+        """None if an input has been overwritten."""
+        self.builder.fallback.announce(self._refusal or Untraceable(why).decision)
+        if why in (_DIFFERENTIATED, _WATCHED):
+            self._needs_eagers_nodes = why
+        inputs = start.arguments()
+        if inputs is None or start.lacks_old_values:
+            self.limits.tell_of_overwritten_input(why)
+        if inputs is None:
+            return None
+        return Repetition(self, inputs, start.generator, attached=torch.is_grad_enabled())
 
-    def _onto_edges(self, addends: Gradients, owners: Sequence[int]) -> list[Tensor | None]:
-        free: dict[int, list[int]] = {}
-        for position, owner in enumerate(self.edges):
-            free.setdefault(owner, []).append(position)
-        placed: list[Tensor | None] = [None] * len(self.edges)
-        for addend, owner in zip(addends, owners, strict=True):
-            position = free[owner].pop(0) if len(free[owner]) > 1 else free[owner][0]
-            earlier = placed[position]
-            if addend is not None:
-                placed[position] = addend if earlier is None else earlier + addend
-        return placed
+    def run_backward(self, built: BuiltBackward, saved: Saved, gradients: list[Any]) -> Gradients:
+        """It empties `saved` and `gradients`, so that each tensor is freed after its last use."""
+        is_new = id(built) not in self._settled_programs
+        if is_new and (right := self._inspect(built, saved.start, gradients)) is not None:
+            return right
+        lacks_some = is_new and any(gradient is None for gradient in gradients)
+        inputs = saved.start.inputs if lacks_some and saved.start else None
+        operands = [*saved.others, *saved.tensors, *[g for g in gradients if g is not None]]
+        saved.clear()
+        gradients.clear()
+        with DisableAutocast():
+            addends = built.program(operands)
+        if inputs:
+            self.limits.look_for_idle_inputs(inputs, self.plan.edges, addends)
+        return [*addends, *[None] * len(self.cast_weights)]
+
+    def _inspect(
+        self, built: BuiltBackward, start: Start | None, gradients: Gradients
+    ) -> Gradients | None:
+        """The right addends, if the run-time check finds that the program's would be wrong."""
+
+        def call() -> BackwardCall | None:
+            inputs = None if start is None or start.lacks_old_values else start.arguments()
+            if start is None or inputs is None:
+                return None
+            pairs = zip(self.plan.roots, gradients, strict=True)
+            return BackwardCall(
+                inputs[: len(self.builder.signature.inputs)],
+                self.request.ambient,
+                start.generator,
+                {root.output: gradient for root, gradient in pairs if gradient is not None},
+                frozenset(root.output for root in self.plan.roots if root.is_base),
+            )
+
+        inspector = self.builder.inspector
+        outcome = inspector.before_backward(call) if inspector else None
+        if outcome is None or outcome.is_settled:
+            self._settled_programs.add(id(built))
+        if outcome is None or outcome.instead is None:
+            return None
+        remaining = dict(outcome.instead)  # An input's first edge carries its whole gradient.
+        return [remaining.pop(owner, None) for owner in self.edges]
 
 
 class CompiledRegion(torch.autograd.Function):
@@ -147,71 +173,88 @@ class CompiledRegion(torch.autograd.Function):
     boxed_grads_call = True
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[TrainingSpecialization, Any, Values], *edges: Tensor) -> Any:
-        specialization, inputs, values = call
+    def forward(ctx: Any, call: tuple[Any, ...], *edges: Tensor) -> Any:
+        specialization, inputs, values, ctx.taps = call
         plan = specialization.plan
-        ctx.specialization, ctx.values, ctx.start = (
-            specialization,
-            values,
-            _Start(specialization, inputs),
-        )
-        produced = specialization.run_program(inputs, values)
+        start = Start(specialization, inputs)
+        if is_in_checkpoint():  # It must not see what the program's eager calls save.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                produced = specialization.run_program(inputs, values)
+        else:
+            produced = specialization.run_program(inputs, values)
         results = list(produced[: plan.result_count])
         first_tensor = len(produced) - plan.saved_tensor_count
-        ctx.others = produced[plan.result_count : first_tensor]
-        # Detached, they can be neither an output of this node nor a view of one.
-        ctx.save_for_backward(*[tensor.detach() for tensor in produced[first_tensor:]])
-        others = dict(enumerate(results))
+        others, tensors = produced[plan.result_count : first_tensor], produced[first_tensor:]
+        ctx.roots, ctx.differentiated = plan.roots, None
+        ctx.saving = SavedByNode(ctx, Saved(specialization, values, start, others, tensors))
+        constant = dict(enumerate(results))
         for root in plan.roots:
-            result = others.pop(root.result)
+            result = constant.pop(root.result)
             results[root.result] = result if root.stays_a_view else result.detach()
-        ctx.mark_non_differentiable(*[v for v in others.values() if isinstance(v, Tensor)])
+        ctx.mark_non_differentiable(*[v for v in constant.values() if isinstance(v, Tensor)])
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, arrived: list[Tensor | None]) -> Any:
-        specialization: TrainingSpecialization = ctx.specialization
-        gradients = [arrived[root.result] for root in specialization.plan.roots]
+        gradients = [arrived[root.result] for root in ctx.roots]
         arrived.clear()
-        present = [gradient for gradient in gradients if gradient is not None]
-        if not present:
-            return (None,) * (1 + len(specialization.edges))
-        is_plain = not torch.is_grad_enabled() and all(map(_is_plain, present))
-        try:
-            operands = [*ctx.others, *ctx.saved_tensors, *present]
-        except RuntimeError:
-            if not is_plain or (saved := _saved_for_these(gradients, ctx)) is None:
-                raise
-            operands = [*ctx.others, *saved, *present]
-            del saved
-        start = ctx.start
-        if start is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True"
-            )
-        if not get_current_graph_task_keep_graph():
-            ctx.maybe_clear_saved_tensors()
-            ctx.others, ctx.start = (), None
-        built = specialization.program_for(gradients, ctx.values) if is_plain else None
-        if built is None:
-            return (None, *specialization.repeat_eagerly(start, gradients))
-        del start, gradients, present
-        with DisableAutocast():
-            addends = built.program(operands)
-        return (None, *addends, *[None] * len(specialization.cast_weights))
+        if all(gradient is None for gradient in gradients):
+            return (None,) * (1 + len(ctx.next_functions))
+        return None, *_backward(ctx, gradients)
 
 
-def _saved_for_these(gradients: Gradients, ctx: Any) -> list[Tensor] | None:
-    """The saved tensors, checked for writes only if these gradients need them, as in eager."""
-    if ctx.start is None or any(saved.unpack_hook for saved in ctx._raw_saved_tensors):
-        return None
-    built = ctx.specialization.program_for(gradients, ctx.values)
-    if built is None:
-        return None
-    places = enumerate(ctx._raw_saved_tensors, len(ctx.others))
-    return [saved.data if k in built.unread else saved.unpack() for k, saved in places]
+def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
+    saving: SavedByNode = ctx.saving
+    saved = saving.load(ctx, gradients)
+    specialization = saved.specialization
+    watched = ctx.taps and ctx.taps.repetition()
+    if ctx.taps:
+        ctx.taps.finish()
+    is_handed_over = not watched and ctx.differentiated and ctx.differentiated.takes_over(gradients)
+    is_plain = not (watched or is_handed_over or torch.is_grad_enabled()) and all(
+        gradient is None or _is_plain(gradient) for gradient in gradients
+    )
+    if is_plain and torch.is_anomaly_enabled() and saved.start and saved.start.arguments():
+        is_plain = False
+    built = specialization.program_for(gradients, saved.values) if is_plain else None
+    is_complete = saving.unpack(ctx, saved, built)
+    if not get_current_graph_task_keep_graph():
+        saving.release(ctx, saved, gradients, built)
+        ctx.differentiated = ctx.differentiated if torch.is_grad_enabled() else None
+    else:
+        saving.forget_recomputed()
+    if built and is_complete:
+        return specialization.run_backward(built, saved, gradients)
+    if is_handed_over:
+        return [None] * len(specialization.edges)
+    if watched:
+        return watched.addends(gradients, are_whole=True)
+    if not torch.is_grad_enabled():
+        return _repeated(saved, _SEPARATE if built else _NOT_PLAIN).addends(gradients)
+    ctx.differentiated = ctx.differentiated or Differentiated(
+        ctx, _repeated(saved, _DIFFERENTIATED)
+    )
+    addends = ctx.differentiated.addends(gradients)
+    specialization.limits.tell_of_second_derivatives(is_in_order=ctx.differentiated.is_in_order)
+    return addends
+
+
+def _repeated(saved: Saved, why: str) -> Repetition:
+    if saved.start is None or not (repetition := saved.specialization.repeat(saved.start, why)):
+        raise RuntimeError(
+            "this backward pass has to repeat a compiled forward pass eagerly, and one of "
+            "its inputs has since been modified by an inplace operation"
+        )
+    return repetition
+
+
+def _repeat_for_watcher(ctx: Any) -> Repetition | None:
+    saved = ctx.saving.load(ctx, ())
+    if torch.is_grad_enabled():
+        saved.specialization.limits.tell_of_second_derivatives(is_in_order=False)
+    return saved.start and saved.specialization.repeat(saved.start, _WATCHED)
 
 
 def _keeps_values(pack: Any) -> bool:

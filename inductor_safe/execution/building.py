@@ -14,6 +14,7 @@ from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
 from inductor_safe.capture.refusal import Untraceable, summary
 from inductor_safe.capture.signature import Guard, Signature, Values
 from inductor_safe.common.fallback import Fallback, because
+from inductor_safe.common.inspection import Inspector
 from inductor_safe.compat.core import DisableAutocast
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import Cause, EagerGraph, Role, record
@@ -41,6 +42,8 @@ class BuiltBackward:
 
 
 class Builder:
+    inspector: Inspector | None = None  # the run-time check, if it is on
+
     def __init__(
         self,
         graph: GraphModule,

@@ -15,6 +15,7 @@ from inductor_safe.capture.plans import Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import TensorSpec, Values
 from inductor_safe.common.ambient import Ambient, kernel_switches
+from inductor_safe.common.inspection import Inspector
 from inductor_safe.compat.core import in_function_transform
 from inductor_safe.decisions import EagerGraph
 from inductor_safe.execution.autograd_node import TrainingSpecialization
@@ -55,6 +56,12 @@ class CapturedGraph:
             if traced_under == conditions and holds(values):
                 return specialization(args, values)
         return self._compile_and_call(args, values, conditions)
+
+    def report_to(self, inspector: Inspector) -> None:
+        self._builder.inspector = inspector
+
+    def eager_runs(self) -> Sequence[EagerGraph]:
+        return self._builder.fallback.reasons()
 
     def _notice_overrides(self) -> None:
         with self._lock:

@@ -34,6 +34,7 @@ class Specialization:
         )
         in_order = tuple(map(Result, range(plan.result_count)))
         self._needs_assembly = plan.assembly.outputs != in_order
+        self._is_settled = False  # whether the run-time check is done with it
 
     def why_eager(self, args: Sequence[Any]) -> str | None:
         """Why the program does not serve this one call."""
@@ -45,6 +46,12 @@ class Specialization:
         plan = self.plan
         if why := self.why_eager(args):
             return self.builder.fallback.run(Untraceable(why).decision, *args)
+        if not self._is_settled:
+            inspector = self.builder.inspector
+            outcome = inspector.before_forward(args, draws=plan.draws) if inspector else None
+            self._is_settled = outcome is None or outcome.is_settled
+            if outcome and outcome.instead:
+                return outcome.instead(*args)
         inputs = args
         if self._cast_slots:
             inputs = [*args, *[None] * len(self.request.weights)]

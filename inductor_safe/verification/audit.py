@@ -17,7 +17,7 @@ from inductor_safe.compat.stock import StockInductor
 from inductor_safe.errors import SettingError
 from inductor_safe.verification.judge import Judge, log_progress
 from inductor_safe.verification.locate.locator import Progress
-from inductor_safe.verification.per_graph import CheckedGraph
+from inductor_safe.verification.per_graph import checked
 from inductor_safe.verification.replay.graphs import (
     Compiled,
     Compiler,
@@ -68,7 +68,7 @@ class Auditor:
             Judge, progress=progress, trust_custom_code=trust_custom_code
         )
         self._checked = functools.partial(
-            CheckedGraph, every_call=every_call, other_orders=other_orders, gradients=gradients
+            checked, every_call=every_call, other_orders=other_orders, gradients=gradients
         )
 
     @property
@@ -129,7 +129,12 @@ def _storable(arguments: Mapping[str, Any]) -> dict[str, Any]:
 class _Scribe:
     """Keeps one verdict on a graph that is checked many times: the worst."""
 
-    _SEVERITY = ("agrees", "unverified", "differs")
+    @staticmethod
+    def _severity(verdict: GraphReport) -> int:
+        """A graph counts as eager only if no call of it was compiled."""
+        return (
+            -1 if verdict.ran_eagerly else ("agrees", "unverified", "differs").index(verdict.status)
+        )
 
     def __init__(self, verdicts: list[GraphReport]) -> None:
         self._verdicts = verdicts
@@ -140,5 +145,5 @@ class _Scribe:
             self._place = len(self._verdicts)
             self._verdicts.append(verdict)
         both = self._verdicts[self._place], verdict
-        self._verdicts[self._place] = max(both, key=lambda v: self._SEVERITY.index(v.status))
+        self._verdicts[self._place] = max(both, key=self._severity)
         return False

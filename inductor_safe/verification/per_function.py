@@ -94,8 +94,15 @@ def verify(
         rewritten = audit(RetracingAuditor)[1] if name != OURS else ()
         graphs = rewritten if _any_differs(rewritten) else graphs
         notes.append(_REWRITTEN if _any_differs(rewritten) else _BETWEEN_GRAPHS)
-    no_graph = None if graphs or steady else "No graph was captured, so nothing was compiled."
-    return Report(name, graphs, steady, no_graph, tuple(notes))
+    return Report(name, graphs, steady, None if steady else _why_uncompiled(graphs), tuple(notes))
+
+
+def _why_uncompiled(graphs: Sequence[GraphReport]) -> str | None:
+    if not graphs:
+        return "No graph was captured, so nothing was compiled."
+    if all(graph.ran_eagerly for graph in graphs):
+        return "Every graph ran eagerly, so nothing was compiled."
+    return None
 
 
 def raise_own_error(error: Exception | None) -> None:

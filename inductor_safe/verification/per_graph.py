@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +14,19 @@ from torch.fx import GraphModule
 
 from inductor_safe.common.eager_graph import run_eagerly
 from inductor_safe.common.fallback import Fallback, because
+from inductor_safe.common.inspection import BackwardCall, Inspectable, Outcome
 from inductor_safe.decisions import Cause, log
 from inductor_safe.errors import MismatchError, MismatchWarning
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.replay.effects import (
+    has_custom_backward,
     tensors_in,
     why_inputs_are_unfit,
     why_not_repeatable,
+    why_too_large,
 )
 from inductor_safe.verification.replay.graph_call import GraphCall
-from inductor_safe.verification.replay.graphs import Compiled
+from inductor_safe.verification.replay.graphs import Compiled, outputs_of
 from inductor_safe.verification.replay.observation import gradient_label, observe
 from inductor_safe.verification.replay.places import first_source_line
 from inductor_safe.verification.replay.watch import watch_backward
@@ -63,19 +67,21 @@ class CheckedGraph:
             agreed = None if self._settled is not None else self._check(inputs)
         if agreed is None:
             return (self._settled or self._compiled)(*inputs)
+        agreed = agreed.kept()
         outputs = self._compiled(*inputs)
         versions = _versions(agreed.inputs)
         review = functools.partial(self._review_backward, agreed, len(outputs), versions)
         watch_backward(inputs, outputs, review)
         return outputs
 
-    def _check(self, inputs: Sequence[Any]) -> GraphCall | None:
+    def _check(self, inputs: Sequence[Any], *, may_draw: bool = True) -> GraphCall | None:
         """Judge this call. Returns it where its real backward pass is worth checking too."""
-        if why := self._hazard or why_inputs_are_unfit(inputs):
+        call = GraphCall.now(self._graph, inputs)
+        if why := self._why_unfit(call):
             note = f"It cannot safely run twice: {why}."
             self._settle(GraphReport("unverified", first_source_line(self._graph), notes=(note,)))
             return None
-        call = dataclasses.replace(GraphCall.now(self._graph, inputs), **self._rehearsal)
+        call = dataclasses.replace(call, may_draw=may_draw, **self._rehearsal)
         report, expected = self._judge.against_eager(self._graph, self._compiled, call)
         if report.status == "agrees" and expected.error:
             # Both raised, which says nothing about values: the next call is checked again.
@@ -88,7 +94,12 @@ class CheckedGraph:
         self._settle(report)
         rewrites_history = any(getattr(inputs[i], "grad_fn", None) for i in call.written)
         worth_it = report.status == "agrees" and expected.gradients and not rewrites_history
-        return call.kept() if worth_it else None
+        return call if worth_it else None
+
+    def _why_unfit(self, call: GraphCall) -> str | None:
+        if why := self._hazard or why_inputs_are_unfit(call.inputs):
+            return why
+        return None if self._judge.trust_custom_code else why_too_large(call.inputs, call.written)
 
     def _settle(self, report: GraphReport) -> None:
         if report.status == "differs":
@@ -109,6 +120,9 @@ class CheckedGraph:
         if _versions(call.inputs) != versions:
             return None
         call = dataclasses.replace(call, seeds=dict.fromkeys(range(count)) | dict(arrived))
+        return self._judge_backward(call)
+
+    def _judge_backward(self, call: GraphCall) -> dict[int, Tensor | None] | None:
         with self._lock:
             if not self._differs:
                 report, expected = self._judge.against_eager(self._graph, self._compiled, call)
@@ -120,6 +134,78 @@ class CheckedGraph:
         if self._settled is self._compiled:
             return None
         return {i: expected.gradients.get(gradient_label(n)) for i, n in enumerate(call.names)}
+
+
+class InspectedGraph(CheckedGraph):
+    """For a compiled graph that says when each of its programs is about to run for the first time.
+
+    A call that runs eagerly uses up no check, and is not counted as one that agrees.
+    """
+
+    def __init__(self, graph: GraphModule, compiled: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(graph, compiled, *args, **kwargs)
+        self._thread = threading.local()
+        self._has_verdict = False
+        self._backward_may_draw = has_custom_backward(graph)
+        self._eager_runs = compiled.eager_runs
+        compiled.report_to(self)
+
+    def run(self, *inputs: Any) -> Any:
+        if self._has_verdict:
+            return (self._settled or self._compiled)(*inputs)
+        outputs = self._compiled(*inputs)
+        if not self._has_verdict and (runs := self._eager_runs()):
+            self._has_verdict, why = True, str(runs[0].reason)
+            source = first_source_line(self._graph)
+            self._listener(GraphReport("unverified", source, ran_eagerly=why))
+        return outputs
+
+    @contextlib.contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        with self._lock:
+            self._thread.is_rehearsing = True
+            try:
+                yield
+            finally:
+                self._thread.is_rehearsing = False
+
+    def before_forward(self, inputs: Sequence[Any], *, draws: bool) -> Outcome:
+        if getattr(self._thread, "is_rehearsing", False):
+            return Outcome(is_settled=False)
+        with self._rehearsing():
+            if not (self._differs and self._settled):
+                self._has_verdict, self._settled = True, None
+                self._check(inputs, may_draw=draws or self._backward_may_draw)
+            if self._settled in (None, self._compiled):
+                return Outcome(is_settled=self._settled is not None)
+            return Outcome(is_settled=False, instead=self._settled)
+
+    def before_backward(self, find_call: Callable[[], BackwardCall | None]) -> Outcome:
+        if getattr(self._thread, "is_rehearsing", False):
+            return Outcome(is_settled=False)
+        if self._hazard or not self._rehearsal["backward"]:
+            return Outcome(is_settled=True)
+        if (made := find_call()) is None:
+            return Outcome(is_settled=False)
+        call = GraphCall.now(self._graph, made.inputs)
+        if self._why_unfit(call):
+            return Outcome(is_settled=True)
+        call = dataclasses.replace(
+            call,
+            ambient=made.ambient,
+            generator=call.generator if made.generator is None else made.generator,
+            may_draw=made.generator is not None or self._backward_may_draw,
+            seeds=dict.fromkeys(range(len(outputs_of(self._graph)))) | dict(made.seeds),
+            bases=made.bases,
+        )
+        with self._rehearsing():
+            right = self._judge_backward(call)
+        return Outcome(is_settled=right is None and not self._every_call, instead=right)
+
+
+def checked(graph: GraphModule, compiled: Compiled, *args: Any, **kwargs: Any) -> CheckedGraph:
+    kind = InspectedGraph if isinstance(compiled, Inspectable) else CheckedGraph
+    return kind(graph, compiled, *args, **kwargs)
 
 
 def _versions(inputs: Sequence[Any]) -> list[int]:

@@ -1,24 +1,53 @@
-"""Runs an unchanged program as `__main__`, and checks every graph that it compiles."""
+"""Runs an unchanged program as `__main__`, and checks its graphs and its compiled functions."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import runpy
-import sys
-import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from inductor_safe import settings, toggle, verification
-from inductor_safe.verification.audit import OURS, Auditor, print_progress
-from inductor_safe.verification.replay.observation import describe_error
+from inductor_safe.verification.audit import Auditor, print_progress
 from inductor_safe.verification.reports.report import GraphReport, Report
+from inductor_safe.verification.runs.child import FinishedRun, Launcher
+from inductor_safe.verification.runs.journal import Journal, seed_everything
+from inductor_safe.verification.runs.launching import Script, is_replaced
+from inductor_safe.verification.runs.parting import first_parting, why_unrepeatable
 
 
-def check_program(words: Sequence[str], *, is_module: bool, backend: str) -> Report:
-    """`backend` replaces Inductor and this backend. Any other that the program names is kept."""
+def check_program(script: Script, backend: str, *, graphs_only: bool = False) -> Report:
+    """`backend` replaces Inductor and this backend. Any other that the program names is kept.
+
+    If every graph agrees, the program runs once more, uncompiled, to compare its functions too.
+    """
+    if graphs_only:
+        return _check_graphs(script, backend, contextlib.nullcontext())
+    with tempfile.TemporaryDirectory(prefix="inductor-safe-") as folder:
+        launcher, compiled = (
+            Launcher(script, Path(folder)),
+            FinishedRun(Path(folder, "first"), None),
+        )
+        seed_everything()
+        report = _check_graphs(script, backend, Journal(compiled.journal, compiles=True).kept())
+        return _with_functions(report, launcher, compiled) if report.ok else report
+
+
+def _with_functions(report: Report, launcher: Launcher, compiled: FinishedRun) -> Report:
+    eager = launcher.run("uncompiled")
+    parting = first_parting(eager, compiled)
+    why = eager.failure and f"On a second run: {eager.failure}"
+    if parting and not parting.had_same_inputs:
+        why = f"On a second run, the program had other inputs for {parting}."
+    elif parting and not (why := why_unrepeatable(launcher, eager, parting)):
+        note = f"No graph differs on its own, but the program parts from eager at {parting}."
+        return dataclasses.replace(report, differences=parting.differences, notes=(note,))
+    notes = (f"{why} From there on, only graphs were compared.",) if why else ()
+    return dataclasses.replace(report, notes=notes)
+
+
+def _check_graphs(script: Script, backend: str, journal: Any) -> Report:
     settings.switch()
     depth = settings.read().verify
     verdicts: list[GraphReport] = []
@@ -38,14 +67,15 @@ def check_program(words: Sequence[str], *, is_module: bool, backend: str) -> Rep
         return next(auditor for known, auditor in auditors if known == chosen)
 
     def choose(asked: Any) -> Any:
-        if toggle.is_stock(asked) or OURS in (asked, getattr(asked, "__name__", None)):
+        if is_replaced(asked):
             return auditor_for(backend)
         return asked if _is_not_a_compiler(asked) else auditor_for(asked)
 
     auditor_for(backend)
     undo = toggle.reroute(choose)
     try:
-        failure = _run(words, is_module)
+        with journal:
+            failure = script.run()
     finally:
         undo()
     names = ", ".join(auditor.__name__ for _, auditor in auditors)
@@ -65,44 +95,3 @@ def _why_nothing_was_checked(verdicts: list[GraphReport]) -> str | None:
     if all(verdict.status == "unverified" for verdict in verdicts):
         return "None of the program's graphs could be checked."
     return None
-
-
-def _run(words: Sequence[str], is_module: bool) -> str | None:
-    """Run the program as Python would. Returns how it failed, if it did."""
-    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
-    start: Callable[..., Any] = runpy.run_module if is_module else runpy.run_path
-    extra = {"alter_sys": True} if is_module else {}
-    with _command_line(words, folder), _waiting_for_new_threads():
-        try:
-            start(
-                words[0] if is_module else os.path.abspath(words[0]), run_name="__main__", **extra
-            )
-        except SystemExit as leaving:
-            if leaving.code not in (None, 0):
-                return f"The program failed: it exited with {leaving.code}."
-        except Exception as error:
-            traceback.print_exc()
-            return f"The program failed: {describe_error(error)}"
-    return None
-
-
-@contextlib.contextmanager
-def _command_line(words: Sequence[str], folder: str) -> Iterator[None]:
-    saved = sys.argv, sys.path[:]
-    sys.argv = list(words)
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        sys.argv, sys.path[:] = saved
-
-
-@contextlib.contextmanager
-def _waiting_for_new_threads() -> Iterator[None]:
-    """A program lasts until its last thread ends. Idle pool workers end only with Python."""
-    before = set(threading.enumerate())
-    yield
-    for thread in set(threading.enumerate()) - before:
-        target = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__)
-        if not thread.daemon and not str(target).startswith("concurrent.futures"):
-            thread.join()

@@ -8,6 +8,7 @@ import torch
 
 from inductor_safe import LimitWarning
 from inductor_safe.dynamo import CONSTRUCTS, patching
+from inductor_safe.dynamo.construct import Remedy
 from inductor_safe.errors import UnsupportedTorchError
 from tools.comparison import without_kernels
 
@@ -17,9 +18,11 @@ NEEDS_A_NEW_PROCESS = {"validation_of_distributions"}
 
 @pytest.mark.parametrize("entry", CONSTRUCTS, ids=lambda entry: entry.name)
 def test_an_entry_mends_the_fault_that_its_probe_shows(entry, caplog):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", LimitWarning)
-        assert not entry.differs(without_kernels)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        differs = entry.differs(without_kernels)
+    assert any(w.category is LimitWarning for w in warned) == (entry.remedy is Remedy.WARN)
+    assert not differs or entry.remedy is Remedy.WARN
     assert not [message for message in caplog.messages if "Dynamo failed" in message]
     # This also shows that other backends see Dynamo as it ships. Later releases mend some faults.
     if torch.__version__ < "2.14" and entry.name not in NEEDS_A_NEW_PROCESS:

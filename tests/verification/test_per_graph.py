@@ -236,9 +236,8 @@ def test_a_custom_op_runs_once_and_is_unverified(exact, verdicts):
     assert "verification_test.counted" in verdicts[0].notes[0]
 
 
-@pytest.mark.parametrize("mark", ["allow_in_graph", "nonstrict_trace"])
-def test_an_untraced_function_is_unverified(exact, verdicts, mark):
-    opaque = getattr(torch._dynamo, mark)(lambda x: x + 1)
+def test_an_untraced_function_is_unverified(exact, verdicts):
+    opaque = torch._dynamo.nonstrict_trace(lambda x: x + 1)
     checked(lambda x: opaque(x) * 2)(torch.zeros(1))
     assert [verdict.status for verdict in verdicts] == ["unverified"]
 

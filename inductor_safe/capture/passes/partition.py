@@ -85,13 +85,14 @@ def choose_saved(
     map_arg((results, [node.all_input_nodes for node in backward]), lambda node: used.add(node))
     returned = {memory.owner[node] for node in outputs}
     for node in reversed(forward):
-        if node in used and memory.owner[node] not in returned and _recomputed(node, used, memory):
+        is_private = memory.owner[node] not in returned
+        if node in used and is_private and _recomputed(node, used, memory, returned):
             used.remove(node)
             used.update(node.all_input_nodes)
     return [node for node in forward if node in used]
 
 
-def _recomputed(node: Node, used: Collection[Node], memory: Memory) -> bool:
+def _recomputed(node: Node, used: Collection[Node], memory: Memory, returned: set[Node]) -> bool:
     if node.op == "get_attr" or _is_scalar_arithmetic(node):
         return True
     if not isinstance(node.meta["val"], Tensor | tuple) or not can_recompute(node, memory):
@@ -99,9 +100,12 @@ def _recomputed(node: Node, used: Collection[Node], memory: Memory) -> bool:
     if node.meta.get("checkpointed"):
         return True
     operands = [n for n in node.all_input_nodes if isinstance(n.meta["val"], Tensor)]
+    owners = [memory.owner[operand] for operand in operands]
     return (
         getattr(node.target, "_opname", None) in _CHEAP
         and all(operand in used for operand in operands)
+        # The caller may write to an input or an output, which eager's saved result would not see.
+        and not any(owner.op == "placeholder" or owner in returned for owner in owners)
         and all(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users)
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from inductor_safe.common.limits import Limit
+from inductor_safe.common.limits import Limit, users_line
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
     CatchErrorsWrapper,
@@ -17,6 +17,7 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     InternalTorchDynamoError,
     OutputGraph,
+    TorchRuntimeError,
     UncapturedHigherOrderOpError,
     utils,
 )
@@ -25,6 +26,7 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import is_in_torch
 from inductor_safe.dynamo.patching import always, around, before, is_ours
 from inductor_safe.dynamo.remedies import (
+    DROP_FULLGRAPH,
     break_graph,
     callers,
     current_translator,
@@ -80,6 +82,11 @@ def _break_if_failed(call: Any, translator: Any, *args: Any) -> Any:
 def _skip_if_failed(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return convert(converter, frame, *args, **kwargs)
+    except TorchRuntimeError as error:
+        if is_ours(converter):
+            what = "Dynamo raises the program's error as a class of its own"
+            Limit(what, DROP_FULLGRAPH, users_line(getattr(error, "real_stack", None) or ())).warn()
+        raise
     except (InternalTorchDynamoError, UncapturedHigherOrderOpError, AssertionError) as error:
         may_skip = hasattr(converter._torchdynamo_orig_backend, "_inner_convert")  # not fullgraph
         if not (may_skip and is_ours(converter)):
@@ -158,6 +165,8 @@ def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, *
             _is_suppressed(caller) or any(_catches(caller, h) for h in _handlers(caller))
         ):
             leave_to_python("a call that may raise inside `try`")
+    if "assert_async" in str(target) and not may_break_graph() and not _lost_effects():
+        _lost_effects().append(limit_here("a failed `assert` on a tensor raises no AssertionError"))
     effects = output.side_effects
     given = (v for v in effects.id_to_variable.values() if v.source is not None)
     if not _lost_effects() and any(map(effects.is_modified, given)):

@@ -34,6 +34,7 @@ from inductor_safe.dynamo.patching import GETATTR, after, before, our_translator
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTAINERS = (dict, list, set, tuple)
+_DICTS_OF_MODULES = ("_parameters", "_buffers", "_modules")
 # Other guards fix these by value or by address.
 _FIXED = (Tensor, type, types.ModuleType, types.CellType, str, int, float, type(None))
 
@@ -54,9 +55,14 @@ def _guard_apart(_: Any, output: Any, *__: Any, **___: Any) -> None:
     for value in {id(value): value for value in effects.keepalive}.values():
         if value in effects and not isinstance(value, _FIXED):
             variable = effects[value]
-            if value_at(variable.source) is value:
+            is_written = effects.is_modified(variable)
+            # A call's own `**kwargs` has no second name, and hardly ever has a module's own dict.
+            is_private = getattr(variable.source, "is_varkw", False) or (
+                not is_written and getattr(variable.source, "member", "") in _DICTS_OF_MODULES
+            )
+            if not is_private and value_at(variable.source) is value:
                 sources[type(value)].append(variable.source)
-                if effects.is_modified(variable):
+                if is_written:
                     written.add(type(value))
     for kind, found in sources.items():
         # Other objects are compared and hashed by their addresses, even if nothing is written.

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import re
 import types
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from inductor_safe.capture import composites
+from inductor_safe.capture.autocast_cache import is_cached_by_autocast
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
     InstructionTranslator,
@@ -26,8 +29,9 @@ from inductor_safe.compat.dynamo import (
     function_handlers,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import value_at
 from inductor_safe.dynamo.patching import GETATTR, HANDLERS, after, around, before, needs, once
-from inductor_safe.dynamo.remedies import leave_to_python, limit_here, may_break_graph, tell
+from inductor_safe.dynamo.remedies import leave_to_python, limit_here, may_break_graph, notes, tell
 
 # A release that has no handler for one of these makes the call as it is written.
 _HANDLED = [
@@ -186,3 +190,65 @@ def _keep_indexing(remove_unused: Any, output: Any) -> None:
 )
 def unused_indexing(wrap: Any) -> Any:
     return wrap(lambda x, at: (x[at], x + 1)[1])(torch.ones(3), torch.tensor([5]))
+
+
+def _warn_of_stale_item(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    if name == "item" and variable.dtype == torch.float64 and not may_break_graph():
+        fake = variable.as_proxy().node.meta["example_value"]
+        if not fake.is_inference() and fake._version and notes("items", set[int]) & {id(fake)}:
+            tell(limit_here("a float64 scalar that was written to may not be read again"))
+        notes("items", set[int]).add(id(fake))
+
+
+@construct(
+    "With `fullgraph=True`, `item()` of a float64 scalar gives the value from before a write.",
+    Remedy.WARN,
+    before(TensorVariable, "call_method", _warn_of_stale_item),
+)
+def stale_items(wrap: Any) -> Any:
+    run = wrap(lambda x, step: x * step.item() + step.add_(1).item(), fullgraph=True)
+    return run(torch.ones(1), torch.tensor(0.5, dtype=torch.float64))
+
+
+# For each weight, the pieces of functions that cast it in a region which a graph break cut.
+_cast_by = WeakIdKeyDictionary()
+
+
+def _base_name(code: types.CodeType) -> tuple[str, str]:
+    """The same for a function and for the pieces in which Dynamo resumes it."""
+    return code.co_filename, re.sub(r"^.*?resume_in_|_at_\d+$", "", code.co_name)
+
+
+def _warn_of_second_cast(_: Any, output: Any, translator: Any, *args: Any, **kwargs: Any) -> None:
+    nodes, code = output.graph.nodes, output.root_tx.f_code
+    if not any(getattr(node.target, "__name__", "") == "_enter_autocast" for node in nodes):
+        return
+    if torch.is_autocast_enabled("cpu"):  # A region around the function keeps the casts.
+        return
+    blocks = (type(block.with_context).__name__ for block in translator.block_stack)
+    is_cut = "AutocastModeVariable" in blocks
+    for source in output.input_source_to_var if torch.is_grad_enabled() else ():
+        weight = value_at(source)
+        if isinstance(weight, Tensor) and weight.requires_grad and is_cached_by_autocast(weight):
+            pieces = _cast_by.setdefault(weight, set())
+            if any(piece is not code and _base_name(piece) == _base_name(code) for piece in pieces):
+                what = "a graph break ends the autocast region, so a weight is cast twice"
+                tell(limit_here(what, "Open the region outside the compiled function"))
+            pieces.update([code] * is_cut)
+
+
+@construct(
+    "A weight is used on both sides of a graph break, in an autocast region that the function "
+    "opens. Dynamo closes the region at the break, so the gradient is summed in float32.",
+    Remedy.WARN,
+    after(OutputGraph, "compile_subgraph", _warn_of_second_cast),
+)
+def breaks_in_autocast(wrap: Any) -> Any:
+    def twice(x: Any, weight: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = x @ weight
+            torch.compiler.disable(len)(hidden)
+            return hidden @ weight
+
+    weight = torch.randn(9, 9, requires_grad=True)
+    return torch.autograd.grad(wrap(twice)(torch.randn(9, 9), weight).sum(), weight)

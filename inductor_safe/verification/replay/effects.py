@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -38,6 +38,8 @@ _PURE_HIGHER_ORDER = {
     "wrap_with_autocast",
     "wrap_with_set_grad_enabled",
 }
+# Each of a check's runs needs its own copy of what the graph writes to.
+_MOST_WRITTEN_BYTES = 64 << 20
 _PRINTING = {"print", "_print"}
 _UNINITIALISED = {
     "empty",
@@ -103,6 +105,19 @@ def why_inputs_are_unfit(inputs: Sequence[Any]) -> str | None:
         if not is_plain(value):
             return f"an input ({type(value).__name__}) is no number and no dense CPU tensor"
     return None
+
+
+def why_too_large(inputs: Sequence[Any], written: Collection[int]) -> str | None:
+    tensors = tensors_in([inputs[position] for position in written])
+    sizes = {storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
+    if sum(sizes.values()) > _MOST_WRITTEN_BYTES:
+        return f"it writes to more than {_MOST_WRITTEN_BYTES >> 20} MiB, which would be copied"
+    return None
+
+
+def has_custom_backward(graph: GraphModule) -> bool:
+    names = (op_name(node) for node in all_nodes(graph) if node.op == "call_function")
+    return any(name.startswith(("apply_", "autograd_function")) for name in names)
 
 
 def why_not_repeatable(graph: GraphModule, *, trust_custom_code: bool) -> str | None:

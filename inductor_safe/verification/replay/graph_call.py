@@ -33,6 +33,9 @@ class GraphCall:
     backward: bool = True
     seeds: Mapping[int, Tensor | None] = field(default_factory=dict)
     from_loss: bool = False
+    bases: frozenset[int] = frozenset()  # the outputs whose seed belongs to their base
+    # If it is known to draw nothing, the generator is left to other threads.
+    may_draw: bool = True
 
     @classmethod
     def now(cls, graph: GraphModule, inputs: Sequence[Any]) -> GraphCall:
@@ -51,8 +54,10 @@ class GraphCall:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Recreate the call's surroundings, and put the present ones back afterwards."""
-        with keeping_the_generator(), self.ambient.applied(), _no_saved_tensor_hooks():
-            set_generator(self.generator)
+        keeping = keeping_the_generator() if self.may_draw else contextlib.nullcontext()
+        with keeping, self.ambient.applied(), _no_saved_tensor_hooks():
+            if self.may_draw:
+                set_generator(self.generator)
             yield
 
 

@@ -113,7 +113,9 @@ def observe(run: Callable[..., Any], call: GraphCall) -> Observation:
             {input_label(name): value for name, value in zip(call.names, inputs, strict=True)}
             | {output_label(i): value for i, value in enumerate(outputs)}
         )
+        seen.generator = seen.generator if call.may_draw else ""
         if call.backward:
+            outputs = [t._base if i in call.bases else t for i, t in enumerate(outputs)]
             # A write gives an input a new history, through which a gradient can come back.
             outputs += [
                 value if getattr(value, "grad_fn", None) is not history else None

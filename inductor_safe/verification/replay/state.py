@@ -24,14 +24,17 @@ _INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
-def reachable(roots: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def reachable(roots: Mapping[str, Any], *, with_scalars: bool = False) -> list[tuple[str, Any]]:
     """Each object that can be reached from `roots`, under the shortest path to it."""
     found = []
     seen: set[int] = set()
     queue = collections.deque(roots.items())
     while queue:
         label, value = queue.popleft()
-        if id(value) in seen or isinstance(value, str | bytes | int | float | None):
+        if isinstance(value, str | bytes | int | float | None):
+            found += [(label, value)] * (with_scalars and value is not None)
+            continue
+        if id(value) in seen:
             continue
         seen.add(id(value))
         found.append((label, value))

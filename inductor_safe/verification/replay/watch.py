@@ -68,10 +68,12 @@ class _Watch:
         self._arrived: dict[int, Tensor | None] = {}
         self._replacements: Gradients | None = None
 
+    @torch.compiler.disable
     def arrive(self, number: int, place: int, incoming: Sequence[Tensor | None]) -> None:
         if self._review:
             self._arrived[place] = incoming[number]
 
+    @torch.compiler.disable
     def before(self, _: Any) -> None:
         review, self._review = self._review, None
         arrived, self._arrived = self._arrived, {}
@@ -79,6 +81,7 @@ class _Watch:
         if review and not torch.is_grad_enabled() and all(map(is_plain, arrived.values())):
             self._replacements = review(arrived)
 
+    @torch.compiler.disable
     def after(self, outgoing: Sequence[Tensor | None], _: Any) -> tuple[Any, ...] | None:
         if self._replacements is None:
             return None

@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 Status = Literal["agrees", "differs", "unverified"]
 
 _MOST_SHOWN = 3
+_COUNTS = "  Graphs: {compared} compiled and compared, {eager} ran eagerly, {unchecked} unchecked."
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Culprit:
         times = f", {self.occurrences} times" if self.occurrences > 1 else ""
         details = [str(source) for source in self.sources]
         if self.modules:
-            details.append(f"in {', '.join(_shortened(self.modules))}")
+            details.append(f"in {', '.join(shortened(self.modules))}")
         details += [self.difference.extent, self.difference.example]
         return [f"{name} ({self.direction}{times})", *_indented(details)]
 
@@ -60,12 +61,15 @@ class GraphReport:
     notes: tuple[str, ...] = ()
     eager_is_unsteady: bool = False
     repro: Repro | None = field(default=None, repr=False, compare=False)
+    ran_eagerly: str | None = None  # why, if no call of it was compiled
 
     def lines(self) -> list[str]:
         place = f" at {self.source.file}:{self.source.line}" if self.source else ""
         verdict = {"agrees": "agrees with eager", "differs": "differs from eager"}
+        if self.ran_eagerly:
+            return [f"The graph{place} ran eagerly: {self.ran_eagerly}"]
         change = f" with {self.variant}" if self.variant else ""
-        details = _shortened([str(difference) for difference in self.differences])
+        details = shortened([str(difference) for difference in self.differences])
         if self.culprits:
             details.append("Ops that depart when they are fed eager's inputs, gravest first:")
         for culprit in self.culprits:
@@ -94,6 +98,14 @@ class Report:
     def ok(self) -> bool:
         return self.status == "agrees"
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many graphs were compiled and compared, ran eagerly, or were compiled unchecked."""
+        eager = sum(graph.ran_eagerly is not None for graph in self.graphs)
+        unchecked = sum(graph.status == "unverified" for graph in self.graphs) - eager
+        compared = len(self.graphs) - eager - unchecked
+        return {"compared": compared, "eager": eager, "unchecked": unchecked}
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -109,7 +121,9 @@ class Report:
             words = {"agrees": "agreeing", "differs": "differing", "unverified": "unverified"}
             tally += [f"{statuses.count(s)} {word}" for s, word in words.items() if s in statuses]
         lines = [f"Backend {self.backend} {verdict} ({', '.join(tally)})."]
-        lines += _indented(_shortened([str(difference) for difference in self.differences]))
+        lines += _indented(shortened([str(difference) for difference in self.differences]))
+        if self.counts["compared"] < len(self.graphs):
+            lines.append(_COUNTS.format(**self.counts))
         lines += _indented(filter(None, [self.problem, *self.notes]))
         for graph in sorted(self.graphs, key=_gravity):
             if graph.status != "agrees" or graph.notes:
@@ -123,6 +137,7 @@ class Report:
             "version": FORMAT_VERSION,
             "ok": self.ok,
             "status": self.status,
+            "counts": self.counts,
             "torch": str(torch.__version__),
         }
         return json.dumps(header | _plain(self), indent=2, allow_nan=False)
@@ -153,7 +168,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _shortened(items: Sequence[str]) -> list[str]:
+def shortened(items: Sequence[str]) -> list[str]:
     if len(items) <= _MOST_SHOWN + 1:
         return list(items)
     return [*items[:_MOST_SHOWN], f"and {len(items) - _MOST_SHOWN} more"]

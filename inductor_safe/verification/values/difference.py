@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     FLIPPED_BOOL = "flipped bool"
     INDEX = "flipped index or integer"
     VALUE = "wrong value"
+    BITS = "other bits"  # where only digests were kept
     GENERATOR = "random state"
     ALIASING = "shared memory"
     STRIDES = "strides"
@@ -95,7 +96,7 @@ def compare_values(
     if isinstance(actual, Tensor) and isinstance(expected, Tensor):
         if not same_bits(actual, expected):
             return _describe(where, actual, expected)
-        if strides and _significant_strides(actual) != _significant_strides(expected):
+        if strides and significant_strides(actual) != significant_strides(expected):
             return Difference(where, Kind.STRIDES, str(expected.stride()), str(actual.stride()))
         return None
     if type(actual) is not type(expected):
@@ -108,7 +109,7 @@ def compare_values(
     return Difference(where, kind, repr(expected), repr(actual))
 
 
-def _significant_strides(tensor: Tensor) -> list[int]:
+def significant_strides(tensor: Tensor) -> list[int]:
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return []
     return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]

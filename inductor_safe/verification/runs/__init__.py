@@ -1,0 +1,1 @@
+"""Whole programs: starting one, keeping a journal of its compiled calls, and comparing two."""

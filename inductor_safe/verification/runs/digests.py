@@ -1,0 +1,77 @@
+"""Short texts that stand for values, and are equal only if the values have the same bits."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from inductor_safe.common.bits import elements
+from inductor_safe.verification.replay.effects import is_plain
+from inductor_safe.verification.replay.state import reachable
+from inductor_safe.verification.values.difference import significant_strides
+from inductor_safe.verification.values.nesting import Outline
+
+_SHOWN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, Outline, torch.dtype)
+_MOST_SHOWN_ELEMENTS = 4
+_MOST_SHOWN_CHARACTERS = 80
+# A larger tensor is read again only when its version has changed.
+_MOST_BYTES_REREAD = 1 << 16
+
+_known = WeakIdKeyDictionary()
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return _describe_tensor(value)
+    text = repr(value) if isinstance(value, _SHOWN) else f"a {type(value).__name__}"
+    return text if len(text) <= _MOST_SHOWN_CHARACTERS else f"text {digest(text.encode())}"
+
+
+def state_of(roots: Mapping[str, Any]) -> dict[str, str]:
+    """Every tensor, number and text that can be reached from `roots`."""
+    state: dict[str, str] = {}
+    for label, value in reachable(roots, with_scalars=True):
+        if isinstance(value, (Tensor, *_SHOWN)) and "dynamo_" not in label:
+            while label in state:
+                label += "'"
+            state[label] = _remembered(value) if is_plain(value) else describe(value)
+    return state
+
+
+def _remembered(value: Any) -> str:
+    is_large = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
+    if not is_large or value.nbytes <= _MOST_BYTES_REREAD or value.is_inference():
+        return describe(value)
+    stamp = value._version, value.data_ptr(), value.shape, value.stride()
+    if _known.get(value, (None,))[0] != stamp:
+        _known[value] = stamp, describe(value)
+    return _known[value][1]
+
+
+def _describe_tensor(tensor: Tensor) -> str:
+    is_readable = is_plain(tensor) or (
+        type(tensor) is Tensor and (tensor.is_sparse or tensor.is_cuda)
+    )
+    if not is_readable or torch.nn.parameter.is_lazy(tensor):
+        return f"a {type(tensor).__name__}"
+    values = elements(tensor.detach()).cpu()
+    if values.is_floating_point() and values.element_size() > 1:
+        values = torch.where(values.isnan(), torch.nan, values)  # All NaNs count as one value.
+    values = values.contiguous()
+    if values.numel() <= _MOST_SHOWN_ELEMENTS:
+        content = repr(values.tolist())
+    else:
+        content = digest((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
+    strides = f" with strides {significant_strides(tensor)}" * (not tensor.is_contiguous())
+    return f"{tensor.dtype}{list(tensor.shape)}{strides} {content}"

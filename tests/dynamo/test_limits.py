@@ -1,0 +1,221 @@
+"""The limits in docs/promise.md. Each gives one warning, at the user's line, and has a way out."""
+
+import inspect
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from inductor_safe import LimitWarning
+from inductor_safe.decisions import CompiledGraph, listening
+from inductor_safe.testing import assert_same_bits
+from tests.capture.checks import compiled, leaf
+
+LIMITS = []
+
+
+def limit(warning, *, outcome=None, way_out=None, since=None):
+    """`outcome` is what the compiled program gives, or None for eager's result up to rounding.
+
+    `way_out` holds the arguments with which it is exact and still compiled.
+    """
+
+    def enter(program):
+        is_mended = since is not None and torch.__version__ >= since
+        marks = [pytest.mark.skip(reason="this torch has mended it")] * is_mended
+        LIMITS.append(
+            pytest.param(program, warning, outcome, way_out, id=program.__name__, marks=marks)
+        )
+
+    return enter
+
+
+MAY_BREAK = {"fullgraph": False}
+
+
+@limit("may add up in another order")
+def second_derivative_through_a_saved_output(wrap):
+    x = leaf(999)
+    y = wrap(lambda x: (x.sin() * x).exp())(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    (slope.square() + y * y).sum().backward()
+    return x.grad
+
+
+@limit("an input has been overwritten", outcome="RuntimeError")
+def second_derivative_after_a_write_to_a_large_input(wrap):
+    x, shift = leaf(9999), torch.randn(9999)
+    y = wrap(lambda x, shift: (x + shift).sin())(x, shift)
+    shift.zero_()
+    return torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@limit("run with no gradient", outcome=[None], way_out={"between": torch._dynamo.graph_break})
+def hook_before_an_unused_output(wrap, between=lambda: None):
+    x, y, fired = leaf(9), leaf(9), []
+    y.register_hook(fired.append)
+    wrap(lambda x, y: (x.sin(), between(), y.sin()))(x, y)[0].sum().backward()
+    return fired
+
+
+@limit("cast twice", way_out={"outside": True})
+def weight_on_both_sides_of_a_break_in_autocast(wrap, outside=False):
+    def program(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = x @ weight
+            torch._dynamo.graph_break()
+            return hidden @ weight
+
+    weight = leaf(32, 32)
+    with torch.autocast("cpu", torch.bfloat16) if outside else torch.enable_grad():
+        result = wrap(program)(torch.randn(8, 32), weight)
+    result.float().square().sum().backward()
+    return weight.grad
+
+
+@limit("are lost", outcome=[], way_out={"between": torch._dynamo.graph_break})
+def effect_before_an_error(wrap, between=lambda: None):
+    log = []
+    with pytest.raises(IndexError):
+        wrap(lambda x, at: (log.append(1), between(), x[at]))(torch.ones(3), torch.tensor([5]))
+    return log
+
+
+@limit("is told yes", outcome=[3.0], way_out=MAY_BREAK)
+def question_whose_eager_branch_needs_a_break(wrap, fullgraph=True):
+    def program(x):
+        if torch.compiler.is_compiling():
+            return x * 3
+        torch._dynamo.graph_break()
+        return x * 2
+
+    return wrap(program, fullgraph=fullgraph)(torch.ones(1)).tolist()
+
+
+@limit("read only once", outcome=[2.0], way_out=MAY_BREAK)
+def state_behind_an_untraceable_function(wrap, fullgraph=True):
+    factors = [2]
+    scale = torch.compiler.allow_in_graph(
+        lambda x: (torch._dynamo.graph_break(), x * factors[-1])[1]
+    )
+    program = wrap(lambda x: scale(x) + 0, fullgraph=fullgraph)
+    program(torch.ones(1))
+    factors.append(3)
+    return program(torch.ones(1)).tolist()
+
+
+@limit("NumPy calls", way_out=MAY_BREAK)
+def numpy_call(wrap, fullgraph=True):
+    values = np.random.default_rng(0).standard_normal((99, 999), dtype=np.float32)
+    return wrap(lambda x: x * torch.from_numpy(values.sum(0)), fullgraph=fullgraph)(torch.ones(1))
+
+
+@limit("class of its own", outcome="TorchRuntimeError", way_out=MAY_BREAK)
+def error_found_while_tracing(wrap, fullgraph=True):
+    return wrap(lambda x: (x * 2).add(x[1:]), fullgraph=fullgraph)(torch.ones(3))
+
+
+@limit("AssertionError", outcome="RuntimeError", way_out=MAY_BREAK)
+def failed_assertion(wrap, fullgraph=True):
+    space = {}  # pytest would rewrite the assertion
+    exec(
+        compile(
+            "\n" * inspect.currentframe().f_lineno + "def f(x):\n assert x.sum() < 0\n return x",
+            __file__,
+            "exec",
+        ),
+        space,
+    )
+    return wrap(space["f"], fullgraph=fullgraph)(torch.ones(3))
+
+
+@limit("inside `try`", outcome="_LinAlgError", way_out=MAY_BREAK)
+def error_caught_inside_the_function(wrap, fullgraph=True):
+    def factor(x):
+        try:
+            return torch.linalg.cholesky(x)
+        except RuntimeError:
+            return x
+
+    return wrap(lambda x: factor(-x), fullgraph=fullgraph)(torch.eye(3))
+
+
+@limit("read again", outcome=[1.0], way_out=MAY_BREAK, since="2.14")
+def float64_scalar_read_twice(wrap, fullgraph=True):
+    program = wrap(lambda x, step: x * step.item() + step.add_(1).item(), fullgraph=fullgraph)
+    return program(torch.ones(1), torch.tensor(0.5, dtype=torch.float64)).tolist()
+
+
+@limit("use_reentrant=True", outcome=True, way_out=MAY_BREAK)
+def reentrant_checkpoint(wrap, fullgraph=True):
+    weight = leaf(3)
+    program = wrap(
+        lambda x: checkpoint(lambda t: t * weight, x + 1, use_reentrant=True), fullgraph=fullgraph
+    )
+    return program(torch.ones(3)).requires_grad
+
+
+@limit("arithmetic on floats", outcome=[2.0], way_out=MAY_BREAK)
+def branch_on_floats_that_cancel(wrap, fullgraph=True):
+    program = wrap(
+        lambda x, a, b: x + 1 if a + b - a == b else x * 3, dynamic=True, fullgraph=fullgraph
+    )
+    return program(torch.ones(1), 0.3, 1e-9).tolist()
+
+
+@limit("`min` or `max`", outcome=True, way_out=MAY_BREAK)
+def builtin_max(wrap, fullgraph=True):
+    program = wrap(lambda a, b: max(a * 2, b), fullgraph=fullgraph)
+    return bool(program(torch.ones(()), torch.tensor(torch.nan)).isnan())
+
+
+@limit("torch.backends", way_out=MAY_BREAK)
+def backend_attribute(wrap, fullgraph=True):
+    def gelu(x):
+        torch.backends.mkldnn.enabled = False
+        y = torch.nn.functional.gelu(x)
+        torch.backends.mkldnn.enabled = True
+        return y
+
+    return wrap(lambda x: gelu(x * 2), fullgraph=fullgraph)(torch.randn(999))
+
+
+def outcome_of(program, wrap, **arguments):
+    torch.manual_seed(0)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            found = program(wrap, **arguments)
+        except (RuntimeError, AssertionError) as error:
+            found = type(error).__name__
+    return found, [warning for warning in warned if warning.category is LimitWarning]
+
+
+def uncompiled(function, **_):
+    return function
+
+
+@pytest.mark.parametrize(("program", "warning", "outcome", "way_out"), LIMITS)
+def test_a_limit_is_loud_and_has_a_way_out(program, warning, outcome, way_out):
+    expected, _ = outcome_of(program, uncompiled)
+    actual, warned = outcome_of(program, compiled)
+    lines, first = inspect.getsourcelines(program)
+    told = [found for found in warned if warning in str(found.message)]
+    assert told
+    assert len({found.lineno for found in told}) == len(warned)
+    assert all(w.filename == __file__ and first < w.lineno <= first + len(lines) for w in told)
+    if outcome is None:
+        torch.testing.assert_close(
+            actual, expected, rtol=0.05, atol=0.05 * expected.abs().max().item()
+        )
+    else:
+        assert actual == outcome != expected
+    if way_out:
+        torch.compiler.reset()
+        with listening() as heard:
+            actual, warned = outcome_of(program, compiled, **way_out)
+        assert_same_bits(actual, outcome_of(program, uncompiled, **way_out)[0])
+        assert not warned
+        assert any(isinstance(decision, CompiledGraph) for decision in heard)

@@ -1,0 +1,270 @@
+"""Runs small random Python programs eagerly and compiled, with changes of state between calls.
+
+    python tools/fuzz_programs.py --count 2000                  # Dynamo with our table, no kernels
+    python tools/fuzz_programs.py --backend inductor_safe       # the whole backend
+    python tools/fuzz_programs.py --backend eager               # Dynamo as it ships
+
+The exit status is 1 if a program differs and no `LimitWarning` said so.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import itertools
+import logging
+import random
+import re
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import inductor_safe.backend  # noqa: F401 (installs the table)
+from inductor_safe import LimitWarning
+from inductor_safe.compat.dynamo import config, utils
+
+WORLD = """
+import collections, contextvars, functools, itertools, os, random, torch
+class Base:
+    k = 2
+    def m(self, v=1): return v + 1
+    @property
+    def p(self): return self.k * 2
+class Child(Base):
+    def __repr__(self): return repr({k: callable(v) or v for k, v in vars(self).items()})
+class Proxy:
+    def __init__(self, inner): self.inner = inner
+    def __getattr__(self, name): return getattr(self.inner, name)
+def counter():
+    c = 0
+    def bump():
+        nonlocal c
+        c += 1
+        return c
+    return bump, lambda: c
+def gen(items):
+    try:
+        for item in range(1, 4):
+            items.append(item)
+            yield item
+    finally:
+        items.append(0)
+@functools.cache
+def cached(v): return v + g
+@functools.cache
+def cached_list(): return []
+g, la, lb, da, db = 3, [1, 2], [3], {'a': 1, 'b': 2}, {'a': 5}
+od, dq, st = collections.OrderedDict(a=1, b=2, c=3), collections.deque([1], 3), {1, 2}
+dd = collections.defaultdict(int)
+oa, ob, rng, it = Child(), Child(), random.Random(0), itertools.count(1)
+px, cv = Proxy(oa), contextvars.ContextVar('cv', default=2)
+(bump, _), (_, read) = counter(), counter()
+net = torch.nn.Sequential(torch.nn.Tanh())
+n, r, x = 13, 0.25, torch.arange(3.0)
+def state():
+    shown = g, la, lb, da, db, od, dq, sorted(st), dd, oa, ob, it, Base.k, read(), cv.get()
+    return repr((shown, rng.getstate()[1][-1], cached_list()))
+"""
+ARGUMENTS = "x, n, r, la, da, oa, bump, read"
+
+# Each family has expressions that give a number, statements, and changes between calls.
+# `L`, `D` and `O` stand for one of two lists, dicts and objects, and `E` for an expression.
+FAMILIES: dict[str, tuple[list[str], list[str], list[str]]] = {
+    "lists": (
+        [
+            "len(L)",
+            "sum(L)",
+            "L[-1]",
+            "(L is L)",
+            "(L == L)",
+            "(2 in L)",
+            "sorted(L)[0]",
+            "bool(L)",
+        ],
+        ["L.append(E)", "L[0] = E", "L.reverse()", "L.extend(L[:1])", "L.insert(0, E)", "L.pop()"],
+        ["la = lb", "la = list(lb)", "L.append(7)", "L[0] = 9", "L.clear()"],
+    ),
+    "dicts": (
+        [
+            *("len(D)", "D.get('c', 4)", "('b' in D)", "list(D.values())[0]", "(D is D)", "D['a']"),
+            *("D.setdefault('c', 6)", "D.pop('b', 0)", "bool(D)", "sum(v for v in D.values())"),
+            *("len({**D})", "list(dict(D).values())[-1]", "D.popitem()[1]", "(D == D)"),
+        ],
+        ["D['c'] = E", "D['a'] = E", "D.update(D)", "D['a'] = D.pop('a')", "D.clear()"],
+        ["da = db", "da = dict(db)", "D['c'] = 8", "D.pop('b', 0)", "D['a'] = D.pop('a', 1)"],
+    ),
+    "containers": (
+        [
+            *("next(iter(od.values()))", "od.popitem()[1]", "len(dq)", "sum(dq)", "dq[0]"),
+            *("len(st)", "(3 in st)", "list(st)[0]", "tuple({9, 2, 4})[0]", "dd[1]", "len(dd)"),
+        ],
+        [
+            *("od.move_to_end('a')", "od.move_to_end('b', last=False)", "od['d'] = E"),
+            *("dq.append(E)", "dq.appendleft(E)", "st.add(8)", "st.discard(1)", "dd[2] += E"),
+        ],
+        ["od.move_to_end('a')", "dq.append(5)", "st.add(3)", "st = {8, 1}", "dd[1] = 4"],
+    ),
+    "objects": (
+        [
+            *("O.k", "O.m()", "O.p", "px.k", "getattr(O, 'z', 5)", "hasattr(O, 'z')", "(O is O)"),
+            *("(O == O)", "Child().m(2)", "Child.k", "len(vars(O))", "isinstance(O, Child)"),
+        ],
+        ["O.k = E", "O.z = E", "Base.k = E", "vars(O)['k'] = E", "del O.k", "px.k = E"],
+        [
+            *("oa = ob", "oa = Child()", "O.k = 7", "O.z = 1", "Child.k = 8", "Base.k = 9"),
+            *("px.k = 6", "Child.m = lambda self, v=1: v * 7", "O.m = lambda v=1: 11"),
+            *("Base.m.__code__ = (lambda self, v=1: v - 5).__code__", "Base.m.__defaults__ = (4,)"),
+        ],
+    ),
+    "scopes": (
+        ["g", "bump()", "read()", "cv.get()", "int(os.getenv('FUZZ_GAIN', '2'))", "abs(-3)"],
+        ["g = E", "bump()", "cv.set(E)", "cv.reset(cv.set(E))"],
+        [
+            *("g = 5", "bump, read = counter()", "read = counter()[1]", "bump()", "cv.set(4)"),
+            *("os.environ['FUZZ_GAIN'] = '6'", "abs = lambda v: 8"),
+        ],
+    ),
+    "stateful": (
+        [
+            *("rng.random()", "rng.randint(1, 9)", "next(it)", "cached(1)", "len(cached_list())"),
+            *("next(gen(L))", "sum(gen(L))", "any(gen(L))", "len(list(zip((1,), gen(L))))"),
+        ],
+        ["cached_list().append(E)", "kept = gen(L)", "kept = gen(L); next(kept)", "kept = iter(L)"],
+        ["g = 5", "cached.cache_clear()", "rng.seed(4)", "next(it)"],
+    ),
+    "numbers": (
+        [
+            *(
+                "n",
+                "r",
+                "round(n, -1)",
+                "round(r, 1)",
+                "round(r * n)",
+                "n // -4",
+                "n % 3",
+                "r ** 2",
+            ),
+            *("len(f'{n:04d}{r}')", "max(n, r)", "int(r * 10)", "(r + n - n == r)", "len(str(n))"),
+        ],
+        ["kept = f'{n:>4}|{r:.2f}'", "kept = format(n, 'x')", "kept = f'{L}'", "n += 1"],
+        ["n = 27", "n = -8", "r = 0.35", "r = 1e-9", "r = -0.0", "x = torch.arange(5.0)"],
+    ),
+    "modules": (
+        ["len(net)", "net.training"],
+        ["x = net(x)", "x = net[0](x)", "net.eval()"],
+        [
+            *("net[0].register_forward_hook(lambda m, a, y: y * 2)", "net.append(torch.nn.ReLU())"),
+            *("net.register_forward_pre_hook(lambda m, a: a[0] - 1)", "net[0].forward = torch.sin"),
+        ],
+    ),
+}
+SHAPES = [
+    "{}",
+    "{}",
+    "{}",
+    "if E > 2:\n    {}",
+    "for _ in range(2):\n    {}",
+    "{}\ntorch._dynamo.graph_break()",
+    "try:\n    {}\nexcept (LookupError, AttributeError):\n    x = x - 1",
+]
+_NAMES = {"L": ("la", "lb"), "D": ("da", "db"), "O": ("oa", "ob")}
+
+
+@dataclass(frozen=True)
+class RandomProgram:
+    function: str
+    changes: tuple[str, ...]  # one before each call
+
+    def __str__(self) -> str:
+        return "\n".join([self.function, *(f"{change}; f({ARGUMENTS})" for change in self.changes)])
+
+
+def make_program(seed: int) -> RandomProgram:
+    source = random.Random(seed)
+    chosen = source.sample(list(FAMILIES.values()), source.choice([1, 1, 2]))
+    expressions, statements, changes = (
+        [*itertools.chain(*parts)] for parts in zip(*chosen, strict=True)
+    )
+
+    def filled(text: str) -> str:
+        text = re.sub(r"\bE\b", lambda _: source.choice(expressions), text)
+        return re.sub(r"\b[LDO]\b", lambda name: source.choice(_NAMES[name[0]]), text)
+
+    steps = [source.choice([*statements, *["x = x + E"] * 3]) for _ in range(source.randint(1, 2))]
+    body = [source.choice(SHAPES).format(step) for step in steps]
+    lines = ["global g", "kept = None", *body, "return x * 2 + E, kept"]
+    function = f"def f({ARGUMENTS}):\n" + textwrap.indent(filled("\n".join(lines)), "    ")
+    first = source.choice(["pass", "pass", *changes[:2]])
+    return RandomProgram(function, tuple(map(filled, [first, *source.choices(changes, k=2)])))
+
+
+def observe(program: RandomProgram, wrap: Callable[[Any], Any]) -> list[str]:
+    world: dict[str, Any] = {}
+    exec(WORLD + program.function, world)
+    run, seen = wrap(world["f"]), []
+    try:
+        for change in program.changes:
+            try:
+                exec(change, world)
+                result, kept = run(*(world[name] for name in ARGUMENTS.split(", ")))
+                seen += [world["state"](), repr((result.dtype, result.tolist()))]
+                seen.append(repr(list(kept) if hasattr(kept, "__next__") else kept))
+            except Exception as error:
+                seen.append(type(error).__name__)
+            seen.append(world["state"]())
+    finally:
+        world["os"].environ.pop("FUZZ_GAIN", None)
+    return seen
+
+
+def table_only(graph: torch.fx.GraphModule, example_inputs: Any) -> Any:
+    return graph.forward
+
+
+table_only.keeps_eager_bits = True  # type: ignore[attr-defined]
+
+
+def judge(program: RandomProgram, backend: Any) -> str:
+    """One of "same", "same, with no graph", "loud", or how it differs in silence."""
+    expected = observe(program, lambda function: function)
+    graphs = utils.counters["stats"]["unique_graphs"]
+    with warnings.catch_warnings(record=True) as warned, config.patch(run_gc_after_compile=False):
+        warnings.simplefilter("always")
+        actual = observe(program, lambda function: torch.compile(function, backend=backend))
+    torch._dynamo.reset_code_caches()
+    torch._dynamo.pgo.reset_code_state()
+    if actual == expected:
+        return (
+            "same" if utils.counters["stats"]["unique_graphs"] > graphs else "same, with no graph"
+        )
+    if any(warning.category is LimitWarning for warning in warned):
+        return "loud"
+    want, got = next(pair for pair in zip(expected, actual, strict=False) if pair[0] != pair[1])
+    return f"silent: {want}\nbecame: {got}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--backend", default=table_only)
+    arguments = parser.parse_args()
+    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
+    tally: collections.Counter[str] = collections.Counter()
+    for seed in range(arguments.seed, arguments.seed + arguments.count):
+        verdict = judge(program := make_program(seed), arguments.backend)
+        tally[verdict.partition(":")[0]] += 1
+        if verdict.startswith("silent"):
+            print(f"\n# seed {seed}\n{program}\n{verdict}", flush=True)
+        if tally.total() % 100 == 0 or tally.total() == arguments.count:
+            print(f"{tally.total()} programs: {dict(tally)}", file=sys.stderr, flush=True)
+    return int(tally["silent"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
