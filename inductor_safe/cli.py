@@ -98,10 +98,10 @@ def _compare(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
 
     from inductor_safe.verification.per_run import check_program
     from inductor_safe.verification.reports.report import Report
-    from inductor_safe.verification.runs.launching import Script
+    from inductor_safe.verification.runs.launching import UserProgram
     from inductor_safe.verification.runs.parting import RunReport, diff_program
 
-    script = Script(words, is_module)
+    script = UserProgram(words, is_module)
     report: Report | RunReport
     with _lasting_output():
         if arguments.command == "diff":

@@ -142,7 +142,7 @@ def test_diff_passes_a_training_run_that_stays_the_same(script, capsys):
 def test_diff_names_the_first_call_that_parts(script, tmp_path, capsys):
     program, report = script(LATE_HOOK), tmp_path / "diff.json"
     assert main(["diff", "--backend", "eager", "--json", str(report), program]) == 1
-    assert f"at call 3, of Sequential, at {program}:7" in capsys.readouterr().out
+    assert f"at call 2, of Sequential, at {program}:7" in capsys.readouterr().out
     facts = json.loads(report.read_text())
     assert (facts["version"], facts["status"], facts["parting"]["line"]) == (1, "differs", 7)
     assert "self.1.running_mean" in [found["where"] for found in facts["parting"]["differences"]]

@@ -112,3 +112,7 @@ with required_of_torch():
     pop_function_mode = torch._C._pop_torch_function_stack
     push_function_mode = torch._C._push_on_torch_function_stack
     count_function_modes = torch._C._len_torch_function_stack
+
+
+def distributions_validate() -> bool:
+    return torch.distributions.Distribution._validate_args

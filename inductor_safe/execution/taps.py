@@ -40,7 +40,7 @@ class Taps:
         self.whole_gradients: list[Tensor | None] = []
 
     def put_on(self, results: list[Any]) -> None:
-        watches: list[_Watch] = []
+        watches: list[_Lookout] = []
         rivals: dict[int, list[Any]] = {}
         ranked = sorted(enumerate(self.roots), key=lambda pair: pair[1].rank)
         core = results[ranked[0][1].result].grad_fn
@@ -58,7 +58,7 @@ class Taps:
                     rivals[k].append(tap)
             if root.uses:
                 rivals[index] = []
-                watches.append(_Watch(results[root.result]))
+                watches.append(_Lookout(results[root.result]))
 
     def repetition(self) -> Repetition | None:
         """The one that serves the running backward pass, if somebody is watching."""
@@ -78,7 +78,7 @@ class Taps:
         self._repetition, self.whole_gradients = None, []
 
 
-class _Watch:
+class _Lookout:
     def __init__(self, output: Tensor) -> None:
         self._output: Callable[[], Tensor | None] = lambda: output
         self._hooks: Any = None

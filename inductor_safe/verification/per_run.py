@@ -13,11 +13,11 @@ from inductor_safe.verification.audit import Auditor, print_progress
 from inductor_safe.verification.reports.report import GraphReport, Report
 from inductor_safe.verification.runs.child import FinishedRun, Launcher
 from inductor_safe.verification.runs.journal import Journal, seed_everything
-from inductor_safe.verification.runs.launching import Script, is_replaced
+from inductor_safe.verification.runs.launching import UserProgram, is_replaced
 from inductor_safe.verification.runs.parting import first_parting, why_unrepeatable
 
 
-def check_program(script: Script, backend: str, *, graphs_only: bool = False) -> Report:
+def check_program(script: UserProgram, backend: str, *, graphs_only: bool = False) -> Report:
     """`backend` replaces Inductor and this backend. Any other that the program names is kept.
 
     If every graph agrees, the program runs once more, uncompiled, to compare its functions too.
@@ -47,7 +47,7 @@ def _with_functions(report: Report, launcher: Launcher, compiled: FinishedRun) -
     return dataclasses.replace(report, notes=notes)
 
 
-def _check_graphs(script: Script, backend: str, journal: Any) -> Report:
+def _check_graphs(script: UserProgram, backend: str, journal: Any) -> Report:
     settings.switch()
     depth = settings.read().verify
     verdicts: list[GraphReport] = []

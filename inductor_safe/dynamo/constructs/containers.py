@@ -57,18 +57,19 @@ def missing_keys(wrap: Any) -> Any:
     return [wrap(scale)(torch.ones(2), gains) for gains in ({}, {"all": 5})]
 
 
-def _replay_whole(effects: Any, variable: Any) -> None:
-    if isinstance(variable, ConstDictVariable) and isinstance(variable.items, OrderedDict):
-        if variable.source:
+def _replay_in_order(effects: Any, variable: Any) -> None:
+    if isinstance(variable, ConstDictVariable):
+        variable.should_reconstruct_all |= isinstance(variable.items, OrderedDict)
+        # Dynamo may write the whole dict back, in the order that it had when it was traced.
+        if isinstance(value_at(variable.source), dict):
             variable.install_dict_keys_match_guard()
             our_translator.get().output.guard_on_key_order.add(variable.source)
-        variable.should_reconstruct_all = True
 
 
 @construct(
-    "The function reorders an `OrderedDict`.",
+    "The function reorders an `OrderedDict`, or changes a dict whose order varies.",
     Remedy.TRACE,
-    before(SideEffects, "mutation", _replay_whole),
+    before(SideEffects, "mutation", _replay_in_order),
     report="pytorch#198189",
 )
 def reordered_entries(wrap: Any) -> Any:

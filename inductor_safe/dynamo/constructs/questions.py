@@ -20,6 +20,7 @@ from inductor_safe.compat.dynamo import (
     SkipFunctionVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
+    distributions_validate,
     eval_frame,
     is_make_fx_tracing,
     mark_static_address,
@@ -142,7 +143,7 @@ def attention_fast_path(wrap: Any) -> Any:
 
 
 def _keep_validation(start: Any, context: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
-    validates = torch.distributions.Distribution._validate_args
+    validates = distributions_validate()
     start(context, callback, *args, **kwargs)
     if is_ours(callback):
         torch.distributions.Distribution.set_default_validate_args(validates)

@@ -15,7 +15,7 @@ from inductor_safe import decisions, toggle
 from inductor_safe.compat.dynamo import utils
 from inductor_safe.verification.audit import print_progress
 from inductor_safe.verification.runs.journal import Journal, seed_everything
-from inductor_safe.verification.runs.launching import Script, is_replaced
+from inductor_safe.verification.runs.launching import UserProgram, is_replaced
 
 _SECONDS_BETWEEN_NEWS = 5
 
@@ -31,7 +31,7 @@ class FinishedRun:
 class Launcher:
     """It remembers the surroundings of the command, which the program may change."""
 
-    script: Script
+    script: UserProgram
     folder: Path
     start_in: str = field(default_factory=os.getcwd)
     variables: Mapping[str, str] = field(default_factory=os.environ.copy)
@@ -76,7 +76,7 @@ def _main(words: list[str], is_module: bool, backend: str | None, journal: str) 
     seed_everything()
     kept = Journal(Path(journal), compiles=bool(backend)).kept()
     with decisions.listening(all_threads=True) as heard, kept:
-        failure = Script(words, is_module).run()
+        failure = UserProgram(words, is_module).run()
     ran_eagerly = heard and all(isinstance(decision, decisions.EagerGraph) for decision in heard)
     has_compiled = bool(utils.counters["stats"]["unique_graphs"]) and not ran_eagerly
     Path(journal).with_suffix(".end").write_text(json.dumps([failure, has_compiled]))

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -100,8 +100,8 @@ class Journal:
             with self._inside():
                 return self._call(model, run, args, kwargs)
 
-        for function in (recorded, Journal._is_aside):
-            eval_frame.skip_code(function.__code__)
+        eval_frame.skip_code(cast(Any, recorded).__code__)
+        eval_frame.skip_code(Journal._is_aside.__code__)
         return recorded
 
     def _call(self, model: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -167,7 +167,9 @@ def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
 
 
 def _leaves(outputs: Sequence[Any]) -> list[Tensor]:
-    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in outputs]
+    pending: list[Any] = [
+        root.grad_fn if isinstance(root, Tensor) else root.node for root in outputs
+    ]
     seen = set(pending)
     while pending:
         if (node := pending.pop()) is not None:

@@ -18,7 +18,7 @@ from inductor_safe.verification.replay.observation import describe_error
 
 
 @dataclass(frozen=True)
-class Script:
+class UserProgram:
     words: Sequence[str]  # the script or the module, and then its arguments
     is_module: bool
 

@@ -20,7 +20,7 @@ from inductor_safe import settings
 from inductor_safe.verification.audit import find_backend
 from inductor_safe.verification.reports.report import Status, shortened
 from inductor_safe.verification.runs.child import FinishedRun, Launcher
-from inductor_safe.verification.runs.launching import Script
+from inductor_safe.verification.runs.launching import UserProgram
 from inductor_safe.verification.values.difference import Difference, Kind
 
 FORMAT_VERSION = 1
@@ -118,7 +118,7 @@ class RunReport:
         return json.dumps(facts, indent=2, default=lambda kind: kind.name.lower())
 
 
-def diff_program(script: Script, backend: str) -> RunReport:
+def diff_program(script: UserProgram, backend: str) -> RunReport:
     """`backend` replaces Inductor and this backend. Any other that the program names is kept."""
     settings.switch()
     settings.read()
