@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import gc
 import itertools
 import logging
 import random
@@ -172,6 +173,7 @@ SHAPES = [
     "{}\ntorch._dynamo.graph_break()",
     "try:\n    {}\nexcept (LookupError, AttributeError):\n    x = x - 1",
 ]
+QUICKLY = {"run_gc_after_compile": False, "log_compilation_metrics": False}
 _NAMES = {"L": ("la", "lb"), "D": ("da", "db"), "O": ("oa", "ob")}
 
 
@@ -233,7 +235,7 @@ def judge(program: RandomProgram, backend: Any) -> str:
     """One of "same", "same, with no graph", "loud", or how it differs in silence."""
     expected = observe(program, lambda function: function)
     graphs = utils.counters["stats"]["unique_graphs"]
-    with warnings.catch_warnings(record=True) as warned, config.patch(run_gc_after_compile=False):
+    with warnings.catch_warnings(record=True) as warned, config.patch(QUICKLY):
         warnings.simplefilter("always")
         actual = observe(program, lambda function: torch.compile(function, backend=backend))
     torch._dynamo.reset_code_caches()
@@ -255,6 +257,7 @@ def main() -> int:
     parser.add_argument("--backend", default=table_only)
     arguments = parser.parse_args()
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
+    gc.freeze()  # Collecting among torch's own objects would take half of the time.
     tally: collections.Counter[str] = collections.Counter()
     for seed in range(arguments.seed, arguments.seed + arguments.count):
         verdict = judge(program := make_program(seed), arguments.backend)

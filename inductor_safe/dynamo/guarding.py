@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from inductor_safe.compat.dynamo import (
+    AttrSource,
     GlobalSource,
     GuardBuilder,
     LocalSource,
@@ -78,6 +80,10 @@ def read(source: Any, local_values: Any, global_values: Any) -> Any:
 
 def source_for(value: Any) -> Any:
     """A way for guards to reach an object for which Dynamo has no path from the frame."""
+    if type(value) is dict:  # Dynamo walks into the dicts among the globals, and would not return.
+        holders: dict[int, Any] = notes("holders", dict)
+        holder = holders.setdefault(id(value), types.SimpleNamespace(entries=value))
+        return AttrSource(source_for(holder), "entries")
     return GlobalSource(our_translator.get().output.install_global_by_id("__held", value))
 
 
