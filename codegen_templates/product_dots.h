@@ -1,7 +1,8 @@
 // The product of very few rows with weights whose terms lie side by side, as in decoding a token.
 //
 // Eager sums such a row in lanes: term k goes to lane k modulo their number. So the weights are
-// multiplied as they lie, with no packing. The steps then fold the lanes of several columns at once.
+// multiplied as they lie, with no packing. The steps then fold the lanes of several columns at
+// once.
 #pragma once
 
 #include "product_plan.h"
@@ -16,17 +17,21 @@ SAFE_INLINE void add_rounds(const Plan& plan, const float* left, const T* const*
                             int64_t first_lane, float* lane_sums) {
   constexpr int count = lesser(8 / Side, lanes);
   Vec<float, L> sums[count][Side];
-  const auto place = [&](int c, int s) SAFE_LAMBDA { return lane_sums + c * most_lanes + first_lane + s * L; };
+  const auto place = [&](int c, int s)
+                         SAFE_LAMBDA { return lane_sums + c * most_lanes + first_lane + s * L; };
 #pragma GCC unroll 8
-  for (int v = 0; v < count * Side; ++v) sums[v / Side][v % Side] = read_vector<Vec<float, L>>(place(v / Side, v % Side));
+  for (int v = 0; v < count * Side; ++v)
+    sums[v / Side][v % Side] = read_vector<Vec<float, L>>(place(v / Side, v % Side));
   const T* from[count];
 #pragma GCC unroll 8
   for (int c = 0; c < count; ++c) from[c] = columns[c];
-  const int64_t step = plan.lane_count, begin = plan.head + first_lane, end = begin + plan.rounds * step;
+  const int64_t step = plan.lane_count, begin = plan.head + first_lane,
+                end = begin + plan.rounds * step;
   for (int64_t k = begin; k != end; k += step) {
     if constexpr (Side > 1) {  // one stream, which the CPU would not fetch fast enough by itself
 #pragma GCC unroll 8
-      for (int at = 0; at < Side * L; at += 64 / sizeof(T)) __builtin_prefetch(from[0] + plan.right.line + k + at, 0, 2);
+      for (int at = 0; at < Side * L; at += 64 / sizeof(T))
+        __builtin_prefetch(from[0] + plan.right.line + k + at, 0, 2);
     }
 #pragma GCC unroll 8
     for (int v = 0; v < count * Side; ++v) {
@@ -36,12 +41,13 @@ SAFE_INLINE void add_rounds(const Plan& plan, const float* left, const T* const*
     }
   }
 #pragma GCC unroll 8
-  for (int v = 0; v < count * Side; ++v) write_vector(place(v / Side, v % Side), sums[v / Side][v % Side]);
+  for (int v = 0; v < count * Side; ++v)
+    write_vector(place(v / Side, v % Side), sums[v / Side][v % Side]);
 }
 
 template <bool Fused, int L, int Side, class T>
-__attribute__((noinline)) void sum_lanes_by(const Plan& plan, const float* left, const T* const* columns,
-                                            float* lane_sums) {
+__attribute__((noinline)) void sum_lanes_by(const Plan& plan, const float* left,
+                                            const T* const* columns, float* lane_sums) {
   for (int c = 0; c < lanes; c += lesser(8 / Side, lanes)) {
     for (int64_t lane = 0; lane < plan.lane_count; lane += Side * L) {
       add_rounds<Fused, L, Side>(plan, left, columns + c, lane, lane_sums + c * most_lanes);
@@ -60,7 +66,9 @@ template <class T>
 class Dots {
  public:
   explicit Dots(const Plan& plan)
-      : plan_(plan), pitch_(divide_up(plan.terms, lanes) * lanes), floats_(lanes * most_lanes + plan.rows * pitch_) {}
+      : plan_(plan),
+        pitch_(divide_up(plan.terms, lanes) * lanes),
+        floats_(lanes * most_lanes + plan.rows * pitch_) {}
 
   bool run(const Part<T>& part) {
     if (!floats_) return false;
@@ -83,18 +91,22 @@ class Dots {
       for (int64_t row = part.first_row; row < part.last_row; ++row) {
         Floats bias{};
         if (part.bias) {
-          bias = load_spaced(part.bias + row * plan.bias.row + column * plan.bias.column, gap * plan.bias.column, count);
+          bias = load_spaced(part.bias + row * plan.bias.row + column * plan.bias.column,
+                             gap * plan.bias.column, count);
         }
         const Floats sums = dot(left + row * pitch_, columns, bias);
-        store_spaced(part.out + row * plan.out.row + column * plan.out.column, gap * plan.out.column, sums, count);
+        store_spaced(part.out + row * plan.out.row + column * plan.out.column,
+                     gap * plan.out.column, sums, count);
       }
     }
     return true;
   }
 
  private:
-  static SAFE_INLINE Floats add_term(bool fused, const float* left, const T* const* columns, int64_t k, Floats sums) {
-    const Floats right = from_lanes<Floats>([&](int c) SAFE_LAMBDA { return scalar_at(columns[c] + k); });
+  static SAFE_INLINE Floats add_term(bool fused, const float* left, const T* const* columns,
+                                     int64_t k, Floats sums) {
+    const Floats right =
+        from_lanes<Floats>([&](int c) SAFE_LAMBDA { return scalar_at(columns[c] + k); });
     return fused ? multiply_add<true>(splat<lanes>(left[k]), right, sums)
                  : multiply_add<false>(splat<lanes>(left[k]), right, sums);
   }
@@ -104,9 +116,11 @@ class Dots {
     float* const lane_sums = floats_.data;
     const Floats seed = splat<lanes>(Step{plan.lanes_start}.seed());
     Floats sums = seed;
-    for (int64_t k = 0; k < plan.head; ++k) sums = add_term(plan.lanes_fused, left, columns, k, sums);
+    for (int64_t k = 0; k < plan.head; ++k)
+      sums = add_term(plan.lanes_fused, left, columns, k, sums);
     for (int c = 0; c < lanes; ++c) {
-      for (int64_t lane = lanes; lane < plan.lane_count; lane += lanes) write_vector(lane_sums + c * most_lanes + lane, seed);
+      for (int64_t lane = lanes; lane < plan.lane_count; lane += lanes)
+        write_vector(lane_sums + c * most_lanes + lane, seed);
       Floats first = seed;
       first[0] = sums[c];  // the terms before the first round go to lane 0
       write_vector(lane_sums + c * most_lanes, first);
@@ -117,7 +131,8 @@ class Dots {
     for (int64_t lane = 0; lane < plan.lane_count; lane += lanes) {
       Floats block[lanes];
 #pragma GCC unroll 16
-      for (int c = 0; c < lanes; ++c) block[c] = read_vector<Floats>(lane_sums + c * most_lanes + lane);
+      for (int c = 0; c < lanes; ++c)
+        block[c] = read_vector<Floats>(lane_sums + c * most_lanes + lane);
       transpose(block);
 #pragma GCC unroll 16
       for (int c = 0; c < lanes; ++c) write_vector(lane_sums + c * most_lanes + lane, block[c]);
@@ -126,9 +141,11 @@ class Dots {
     for (const Step& step : plan) {
       if (step.start) *top++ = sums, sums = splat<lanes>(step.seed());
       if (step.lane >= 0) {
-        sums = read_vector<Floats>(lane_sums + step.lane % lanes * most_lanes + step.lane / lanes * lanes);
+        sums = read_vector<Floats>(lane_sums + step.lane % lanes * most_lanes +
+                                   step.lane / lanes * lanes);
       }
-      for (int64_t i = 0; i < step.count; ++i) sums = add_term(step.fused, left, columns, step.first + i * step.stride, sums);
+      for (int64_t i = 0; i < step.count; ++i)
+        sums = add_term(step.fused, left, columns, step.first + i * step.stride, sums);
       for (int64_t i = 0; i < step.merges; ++i) sums += *--top;
       if (step.adds_bias) sums += bias;
     }

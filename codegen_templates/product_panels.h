@@ -19,13 +19,39 @@ SAFE_INLINE int64_t width_for(int64_t columns) {
   return divide_up(lesser<int64_t>(columns, panel_width), lanes) * lanes;
 }
 
-// For each term, its row in a panel.
-inline void find_turns(const Plan& plan, int32_t* turns) {
-  int32_t turn = 0;
-  for (const Step& step : plan) {
-    for (int64_t i = 0; i < step.count; ++i) turns[step.first + i * step.stride] = turn++;
+// The steps of a plan as tiles take them. The terms are listed in their turn, so steps that only
+// go on adding become one.
+class Course {
+ public:
+  Course(const Plan& plan, int64_t term_step)
+      : terms_(plan.terms), tables_(2 * terms_), steps_(plan.step_count) {
+    if (!*this) return;
+    int32_t *const turns = tables_.data, *const places = turns + terms_, turn = 0;
+    for (const Step& step : plan) {
+      for (int64_t i = 0, k = step.first; i < step.count; ++i, k += step.stride) {
+        places[turn] = k * term_step, turns[k] = turn++;
+      }
+      Step* const last = end_ - 1;
+      if (step.start || last->merges || last->adds_bias || last->fused != step.fused)
+        *end_++ = step;
+      else
+        last->count += step.count, last->merges = step.merges, last->adds_bias = step.adds_bias;
+    }
   }
-}
+  explicit operator bool() const { return tables_ && steps_; }
+  const int32_t* turns() const { return tables_.data; }  // for each term, its row in a panel
+  const int32_t* places() const {
+    return tables_.data + terms_;
+  }  // for each turn, its place in `Rows`
+  const Step* begin() const { return steps_.data; }
+  const Step* end() const { return end_; }
+
+ private:
+  const int64_t terms_;
+  Scratch<int32_t, 0> tables_;
+  Scratch<Step, 0> steps_;
+  Step* end_ = steps_.data;
+};
 
 template <class T>
 void pack_by_turning(const Plan& plan, const T* right, int64_t columns, const int32_t* turns,
@@ -41,10 +67,12 @@ void pack_by_turning(const Plan& plan, const T* right, int64_t columns, const in
       for (int i = 0; i < square; ++i) block[i] = load<square>(lines[i] + k, Full<square>{});
       transpose(block);
 #pragma GCC unroll 8
-      for (int i = 0; i < square; ++i) write_vector(panel + turns[k + i] * width + column, block[i]);
+      for (int i = 0; i < square; ++i)
+        write_vector(panel + turns[k + i] * width + column, block[i]);
     }
     for (; k < terms; ++k) {
-      for (int i = 0; i < square; ++i) panel[turns[k] * width + column + i] = scalar_at(lines[i] + k);
+      for (int i = 0; i < square; ++i)
+        panel[turns[k] * width + column + i] = scalar_at(lines[i] + k);
     }
   }
 }
@@ -53,31 +81,16 @@ void pack_by_turning(const Plan& plan, const T* right, int64_t columns, const in
 template <class T>
 void pack_windows(const Plan& plan, const T* image, int64_t first, int64_t columns,
                   const int32_t* turns, float* panel) {
-  using Places = Vec<int32_t, lanes>;
-  const int64_t width = width_for(columns), taps = plan.taps, channels = plan.terms / taps;
-  const int64_t channel_step = plan.right.term, table_width = plan.right.line;
-  for (int64_t tap = 0; tap < taps; ++tap) {
-    const int32_t* const table = plan.places + tap * table_width + plan.right.offset + first;
-    for (int64_t column = 0; column < width; column += lanes) {
-      const Places places = read_vector<Places>(table + column), is_inside = places >= 0;
-      const Places safe_places = places & is_inside;
-      // Mostly the lanes that are inside lie side by side, and one load gets them all.
-      int32_t start = 0, highest = 0;
-      for (int i = 0; i < lanes; ++i) {
-        if (places[i] >= 0) start = places[i] - i, highest = greater_of(highest, places[i]);
-      }
-      bool is_run = true;
-      for (int i = 0; i < lanes; ++i) is_run &= places[i] < 0 || places[i] == start + i;
-      const int64_t known_end = (channels - 1) * channel_step + highest + 1;
-      for (int64_t channel = 0; channel < channels; ++channel) {
-        const int64_t base = channel * channel_step;
-        const Floats value =
-            is_run && base + start >= 0 && base + start + lanes <= known_end
-                ? load<lanes>(image + base + start, Full<lanes>{})
-                : gather<lanes>(
-                      image + base, [&](int i) SAFE_LAMBDA { return safe_places[i]; }, Full<lanes>{});
-        write_vector(panel + turns[channel * taps + tap] * width + column, (Places)value & is_inside);
-      }
+  const Plan own = plan;  // no store can change a copy
+  const int64_t width = width_for(columns), channels = own.terms / own.taps;
+  const int32_t middle =
+      greater_of(own.places[own.taps / 2 * own.right.line + own.right.offset + first], 0);
+  for (int64_t channel = 0; channel < channels; ++channel, image += own.right.term) {
+    __builtin_prefetch(image + 4 * own.right.term + middle + panel_width);
+    for (int64_t tap = 0; tap < own.taps; ++tap) {
+      float* const row = panel + *turns++ * width;
+      for (int64_t j = 0; j < width; j += lanes)
+        write_vector(row + j, load_window(own, image, first + j, tap));
     }
   }
 }
@@ -89,8 +102,10 @@ __attribute__((noinline)) void pack(const Plan& plan, const T* right, int64_t fi
   const int64_t terms = plan.terms, line = plan.right.line, term = plan.right.term;
   if (plan.taps || (term == 1 && line != 1)) {
     for (int64_t at = first; at < last; at += panel_width, panels += terms * panel_width) {
-      if (plan.taps) pack_windows(plan, right, at, last - at, turns, panels);
-      else pack_by_turning(plan, right + at * line, last - at, turns, panels);
+      if (plan.taps)
+        pack_windows(plan, right, at, last - at, turns, panels);
+      else
+        pack_by_turning(plan, right + at * line, last - at, turns, panels);
     }
     return;
   }
@@ -119,24 +134,30 @@ __attribute__((noinline)) void pack(const Plan& plan, const T* right, int64_t fi
 // A tile's rows of `left`, as floats.
 struct Rows {
   const float* data;
-  int64_t line, term;
+  int64_t line;
 };
+
+// Rows that lie side by side stay so when they are copied.
+SAFE_INLINE int64_t staged_term_step(const Plan& plan) {
+  return plan.left.line == 1 && plan.left.term != 1 && square >= tile_rows ? square : 1;
+}
 
 SAFE_INLINE int64_t staged_size(int64_t terms) { return 8 * (terms + 3 * lanes); }
 
 // Rows of floats whose terms lie side by side are read where they are. Others are copied.
 template <class T>
-SAFE_INLINE Rows stage(const Plan& plan, const T* left, int64_t count, int64_t until_end, float* staged) {
+SAFE_INLINE Rows stage(const Plan& plan, const T* left, int64_t count, int64_t until_end,
+                       float* staged) {
   const int64_t terms = plan.terms, line = plan.left.line, term = plan.left.term;
   if constexpr (std::is_same_v<T, float>) {
-    if (term == 1) return {left, line, 1};
+    if (term == 1) return {left, line};
   }
-  if (line == 1 && term != 1 && square >= tile_rows) {
+  if (staged_term_step(plan) != 1) {
     for (int64_t k = 0; k < terms; ++k) {
       __builtin_prefetch(left + k * term + 64 / sizeof(T), 0, 2);
       write_vector(staged + k * square, load_up_to<square>(left + k * term, until_end));
     }
-    return {staged, 1, square};
+    return {staged, 1};
   }
   const int64_t pitch = (divide_up(terms, lanes) | 1) * lanes;  // odd, to spread over the cache
   for (int64_t i = 0; i < count; ++i) {
@@ -145,11 +166,13 @@ SAFE_INLINE Rows stage(const Plan& plan, const T* left, int64_t count, int64_t u
     int64_t k = 0;
     if (term == 1) {
 #pragma GCC unroll 4
-      for (; k + lanes <= terms; k += lanes) write_vector(to + k, load<lanes>(from + k, Full<lanes>{}));
+      for (; k + lanes <= terms; k += lanes)
+        write_vector(to + k, load<lanes>(from + k, Full<lanes>{}));
     }
-    for (; k < terms; k += lanes) write_vector(to + k, load_spaced(from + k * term, term, terms - k));
+    for (; k < terms; k += lanes)
+      write_vector(to + k, load_spaced(from + k * term, term, terms - k));
   }
-  return {staged, pitch, 1};
+  return {staged, pitch};
 }
 
 }  // namespace safe::products

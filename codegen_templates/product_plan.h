@@ -38,8 +38,14 @@ struct Result {
   int64_t offset, outer, inner, row, column;
 };
 
+// Where one tap reads for one vector of a convolution's columns, if one load can get them all.
+struct Run {
+  int32_t start;   // negative if it cannot
+  int32_t inside;  // a bit for each lane that is not in the padding
+};
+
 struct Plan {
-  enum Route : int64_t { tiles, dots, sweeps, pack_only };
+  enum Route : int64_t { tiles, dots, sweeps, pack_only, planes };
   int64_t route;
   int64_t outer_batch, inner_batch, rows, columns, terms;
   Operand left, right;
@@ -49,6 +55,7 @@ struct Plan {
   int64_t head, lane_count, rounds, lanes_fused, lanes_start;  // for dots
   int64_t taps, has_padding;                                   // for a convolution
   const int32_t* places;  // [tap][column]: where the tap reads in a channel, or -1 in the padding
+  const Run* runs;        // [vector of columns][tap], or null
   int64_t step_count;
 
   const Step* begin() const { return reinterpret_cast<const Step*>(this + 1); }
@@ -96,10 +103,30 @@ SAFE_INLINE Floats load_spaced(const T* from, int64_t step, int64_t count) {
   return gather<lanes>(from, offset, int(count));
 }
 
+// What one tap of a convolution reads in one channel, for a vector of columns.
+template <class T>
+SAFE_INLINE Floats load_window(const Plan& plan, const T* channel, int64_t column, int64_t tap) {
+  using Places = Bits<Floats>;
+  if (plan.runs) {
+    const Run& run = plan.runs[uint64_t(column) / lanes * plan.taps + tap];
+    const Places bits = from_lanes<Places>([](int i) SAFE_LAMBDA { return 1 << i; });
+    if (__builtin_expect(run.start >= 0, true)) {
+      const Places is_inside = (splat<lanes>(run.inside) & bits) == bits;
+      return (Floats)((Places)load<lanes>(channel + run.start, Full<lanes>{}) & is_inside);
+    }
+  }
+  const int32_t* const places = plan.places + tap * plan.right.line + plan.right.offset + column;
+  const auto place = [&](int i) SAFE_LAMBDA { return greater_of(places[i], 0); };
+  return (Floats)((Places)gather<lanes>(channel, place, Full<lanes>{}) &
+                  (read_vector<Places>(places) >= 0));
+}
+
 template <class T, class V>
 SAFE_INLINE V ready_to_store(V sums) {
-  if constexpr (std::is_same_v<T, BFloat16>) return round_to_bfloat16(sums);
-  else return sums;  // a store of halves rounds by itself
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return round_to_bfloat16(sums);
+  else
+    return sums;  // a store of halves rounds by itself
 }
 
 template <class T>
@@ -107,7 +134,8 @@ SAFE_INLINE void store_spaced(T* to, int64_t step, Floats sums, int64_t count) {
   const Floats value = ready_to_store<T>(sums);
   if (step == 1 && count >= lanes) return store(to, value, Full<lanes>{});
   if (step == 1) return store(to, value, int(count));
-  scatter(to, [&](int i) SAFE_LAMBDA { return i * step; }, value, int(lesser<int64_t>(count, lanes)));
+  scatter(
+      to, [&](int i) SAFE_LAMBDA { return i * step; }, value, int(lesser<int64_t>(count, lanes)));
 }
 
 }  // namespace safe::products

@@ -31,8 +31,8 @@ class Sweeps {
   static constexpr int64_t sums_in_cache = 16384;
 
   template <bool Fused, int Depth>
-  __attribute__((noinline)) static void add_lines(const float* left, int64_t rows, const T* right, int64_t gap,
-                                                  int64_t columns, float* sums) {
+  __attribute__((noinline)) static void add_lines(const float* left, int64_t rows, const T* right,
+                                                  int64_t gap, int64_t columns, float* sums) {
     for (int64_t j = 0; j < columns; j += lanes) {
       Floats lines[Depth];
       if (j + lanes <= columns) {
@@ -43,12 +43,14 @@ class Sweeps {
         }
       } else {
 #pragma GCC unroll 8
-        for (int d = 0; d < Depth; ++d) lines[d] = load<lanes>(right + d * gap + j, int(columns - j));
+        for (int d = 0; d < Depth; ++d)
+          lines[d] = load<lanes>(right + d * gap + j, int(columns - j));
       }
       for (int64_t i = 0; i < rows; ++i, sums += lanes) {
         Floats sum = read_vector<Floats>(sums);
 #pragma GCC unroll 8
-        for (int d = 0; d < Depth; ++d) accumulate<Fused>(sum, splat<lanes>(left[i * depth + d]), lines[d]);
+        for (int d = 0; d < Depth; ++d)
+          accumulate<Fused>(sum, splat<lanes>(left[i * depth + d]), lines[d]);
         write_vector(sums, sum);
       }
     }
@@ -57,13 +59,15 @@ class Sweeps {
   // Sums lie vector by vector, with the rows of one vector of columns side by side.
   void run_strip(const Part<T>& part, int64_t first, int64_t columns) {
     const Plan& plan = plan_;
-    const int64_t rows = part.last_row - part.first_row, size = rows * divide_up(columns, lanes) * lanes;
+    const int64_t rows = part.last_row - part.first_row,
+                  size = rows * divide_up(columns, lanes) * lanes;
     float* const left = floats_.data + (deepest_stack + 1) * plan.rows * strip_;
     float* sums = floats_.data;
     const auto each_vector = [&](auto visit) SAFE_LAMBDA {
       float* at = sums;
       for (int64_t j = 0; j < columns; j += lanes) {
-        for (int64_t row = part.first_row; row < part.last_row; ++row, at += lanes) visit(at, row, first + j, columns - j);
+        for (int64_t row = part.first_row; row < part.last_row; ++row, at += lanes)
+          visit(at, row, first + j, columns - j);
       }
     };
     for (const Step& step : plan) {
@@ -76,16 +80,20 @@ class Sweeps {
         const int64_t k = step.first + done * step.stride;
         for (int64_t i = 0; i < rows; ++i) {
           const T* const line = part.left + (part.first_row + i) * plan.left.line;
-          for (int64_t d = 0; d < taken; ++d) left[i * depth + d] = scalar_at(line + (k + d * step.stride) * plan.left.term);
+          for (int64_t d = 0; d < taken; ++d)
+            left[i * depth + d] = scalar_at(line + (k + d * step.stride) * plan.left.term);
         }
-        const auto add = taken == 1 ? (step.fused ? add_lines<true, 1> : add_lines<false, 1>)
-                                    : (step.fused ? add_lines<true, depth> : add_lines<false, depth>);
-        add(left, rows, part.right + k * plan.right.term + first, step.stride * plan.right.term, columns, sums);
+        const auto add = taken == 1
+                             ? (step.fused ? add_lines<true, 1> : add_lines<false, 1>)
+                             : (step.fused ? add_lines<true, depth> : add_lines<false, depth>);
+        add(left, rows, part.right + k * plan.right.term + first, step.stride * plan.right.term,
+            columns, sums);
       }
       for (int64_t merge = 0; merge < step.merges; ++merge) {
         sums -= size;
         for (int64_t i = 0; i < size; i += lanes) {
-          write_vector(sums + i, read_vector<Floats>(sums + i) + read_vector<Floats>(sums + size + i));
+          write_vector(sums + i,
+                       read_vector<Floats>(sums + i) + read_vector<Floats>(sums + size + i));
         }
       }
       if (!step.adds_bias) continue;

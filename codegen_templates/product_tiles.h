@@ -10,9 +10,9 @@ namespace safe::products {
 
 constexpr int tile_size = 8 * panel_width;  // whole squares, for a transposed store
 
-#define SAFE_EACH_SUM                          \
+#define SAFE_EACH_SUM                                 \
   _Pragma("GCC unroll 6") for (int i = 0; i < R; ++i) \
-  _Pragma("GCC unroll 4") for (int j = 0; j < W; ++j)
+      _Pragma("GCC unroll 4") for (int j = 0; j < W; ++j)
 
 // Memory that will be wanted soon, and is asked for a little at a time while sums are worked out.
 struct Ahead {
@@ -21,17 +21,18 @@ struct Ahead {
 };
 
 template <bool Fused, int R, int W>
-SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R], int64_t at,
-                           int64_t stride, int64_t count, const float*& panel, Ahead& ahead) {
+SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R],
+                           const int32_t*& places, int64_t count, const float*& panel,
+                           Ahead& ahead) {
   const auto add_term = [&]() SAFE_LAMBDA {
-    // This keeps one index for all rows, and each request in its place.
-    asm volatile("" : "+r"(at), "+r"(ahead.address));
+    asm volatile("" : "+r"(ahead.address));  // or the compiler bunches the requests
+    const int64_t at = *places++;
     __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
     Floats right[W];
 #pragma GCC unroll 4
     for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(panel + j * lanes);
     SAFE_EACH_SUM accumulate<Fused>(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
-    panel += W * lanes, at += stride, ahead.address += ahead.step;
+    panel += W * lanes, ahead.address += ahead.step;
   };
   if constexpr (Fused) {
     for (const float* const end = panel + (count & ~3) * W * lanes; panel != end;) {
@@ -45,24 +46,27 @@ SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R], 
 
 // `tile` holds the bias on entry and the results on return. The stack lies behind it.
 template <int R, int W>
-__attribute__((noinline)) void run_tile(const Plan& plan, Rows left, int64_t count,
+__attribute__((noinline)) void run_tile(const Course& course, Rows left, int64_t count,
                                         const float* panel, float* tile, Ahead ahead) {
   const float* rows[R];
 #pragma GCC unroll 6
   for (int i = 0; i < R; ++i) rows[i] = left.data + lesser<int64_t>(i, count - 1) * left.line;
-  const auto at = [](float* base, int i, int j) SAFE_LAMBDA { return base + i * panel_width + j * lanes; };
+  const auto at = [](float* base, int i, int j)
+                      SAFE_LAMBDA { return base + i * panel_width + j * lanes; };
   Floats sums[R][W];
   SAFE_EACH_SUM sums[i][j] = Floats{};
   float* top = tile;
-  for (const Step& step : plan) {
+  const int32_t* places = course.places();
+  for (const Step& step : course) {
     if (step.start) {
       top += tile_size;
       const Floats seed = splat<lanes>(step.seed());
       SAFE_EACH_SUM write_vector(at(top, i, j), sums[i][j]), sums[i][j] = seed;
     }
-    const int64_t first = step.first * left.term, stride = step.stride * left.term;
-    if (step.fused) add_terms<true>(sums, rows, first, stride, step.count, panel, ahead);
-    else add_terms<false>(sums, rows, first, stride, step.count, panel, ahead);
+    if (step.fused)
+      add_terms<true>(sums, rows, places, step.count, panel, ahead);
+    else
+      add_terms<false>(sums, rows, places, step.count, panel, ahead);
     for (int64_t left_over = step.merges; left_over; --left_over, top -= tile_size) {
       SAFE_EACH_SUM sums[i][j] += read_vector<Floats>(at(top, i, j));
     }
@@ -80,7 +84,8 @@ SAFE_INLINE auto tile_for(int64_t rows, int64_t width) {
 }
 
 template <class T>
-SAFE_INLINE void fetch_bias(const Result& steps, const T* bias, int64_t rows, int64_t columns, float* tile) {
+SAFE_INLINE void fetch_bias(const Result& steps, const T* bias, int64_t rows, int64_t columns,
+                            float* tile) {
   for (int64_t j = 0; j < columns; j += lanes) {
     Floats value{};
     for (int64_t i = 0; i < rows; ++i) {
@@ -93,7 +98,8 @@ SAFE_INLINE void fetch_bias(const Result& steps, const T* bias, int64_t rows, in
 }
 
 template <class T>
-SAFE_INLINE void store_tile(const Result& steps, T* out, int64_t rows, int64_t columns, const float* tile) {
+SAFE_INLINE void store_tile(const Result& steps, T* out, int64_t rows, int64_t columns,
+                            const float* tile) {
   if (steps.row != 1 || steps.column == 1 || rows != tile_rows || square < tile_rows) {
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; j < columns; j += lanes) {
@@ -112,7 +118,8 @@ SAFE_INLINE void store_tile(const Result& steps, T* out, int64_t rows, int64_t c
     for (int i = 0; i < square; ++i) {
       T stored[8];
       store(stored, ready_to_store<T>(block[i]), Full<square>{});
-      if (j + i < columns) __builtin_memcpy(out + (j + i) * steps.column, stored, tile_rows * sizeof(T));
+      if (j + i < columns)
+        __builtin_memcpy(out + (j + i) * steps.column, stored, tile_rows * sizeof(T));
     }
   }
 }
@@ -134,16 +141,14 @@ class Tiles {
  public:
   explicit Tiles(const Plan& plan)
       : plan_(plan),
-        turns_(plan.terms),
+        course_(plan, staged_term_step(plan)),
         floats_((deepest_stack + 2) * tile_size + divide_up(staged_size(plan.terms), 16) * 16 +
                 (plan.is_packed ? 0 : plan.panels_at_once * plan.terms * panel_width)) {
-    if (!turns_ || !floats_) return;
-    if (!plan.is_packed) find_turns(plan, turns_.data);
-    __builtin_memset(floats_.data, 0, tile_size * sizeof(float));
+    if (floats_) __builtin_memset(floats_.data, 0, tile_size * sizeof(float));
   }
 
   bool run(const Part<T>& part) {
-    if (!turns_ || !floats_) return false;
+    if (!course_ || !floats_) return false;
     const int64_t group = plan_.panels_at_once * panel_width;
     for (int64_t first = part.first_column; first < part.last_column; first += group) {
       if (!run_group(part, first, lesser(first + group, part.last_column))) return false;
@@ -159,7 +164,7 @@ class Tiles {
     if (plan_.is_packed) return reinterpret_cast<const float*>(part.right) + first * plan_.terms;
     float* const panels = staged() + divide_up(staged_size(plan_.terms), 16) * 16;
     if (packed_from_ != part.right || packed_column_ != first) {
-      pack(plan_, part.right, first, last, turns_.data, panels);
+      pack(plan_, part.right, first, last, course_.turns(), panels);
     }
     packed_from_ = part.right, packed_column_ = first;
     return panels;
@@ -170,17 +175,18 @@ class Tiles {
     const float* const panels = panels_for(part, first, last);
     const int64_t panel_count = divide_up(last - first, panel_width);
     const int64_t row_tiles = divide_up(part.last_row - part.first_row, tile_rows);
-    // The larger operand comes from memory. If it is `left`, and each element is used only once, a
+    // The larger operand comes from memory. If it is `left`, and there is little to compute, a
     // tile takes rows that lie far apart: the CPU fetches six long streams faster than one.
     const bool left_streams = plan.rows > plan.columns || plan.taps;
     const bool spreads = std::is_same_v<T, float> && left_streams && plan.left.term == 1 &&
-                         plan.columns <= panel_width && !plan.taps;
+                         plan.columns <= 8 && !plan.taps;
     const int64_t gap = spreads ? row_tiles : 1;
     Result bias_steps = plan.bias, out_steps = plan.out;
     bias_steps.row *= gap, out_steps.row *= gap;
     for (int64_t turn = 0; turn < row_tiles; ++turn) {
       const int64_t row = part.first_row + turn * (spreads ? 1 : tile_rows);
-      const int64_t rows = lesser<int64_t>(tile_rows, spreads ? divide_up(part.last_row - row, gap) : part.last_row - row);
+      const int64_t rows = lesser<int64_t>(
+          tile_rows, spreads ? divide_up(part.last_row - row, gap) : part.last_row - row);
       const T* const lines = part.left + row * plan.left.line;
       Rows left = stage(plan, lines, rows, plan.rows - row, staged());
       left.line *= gap;
@@ -195,11 +201,12 @@ class Tiles {
         for (int64_t i = 0; plan.out.column == 1 && i < rows; ++i) {
           __builtin_prefetch(out + i * out_steps.row, 1);
         }
-        const Ahead ahead = spreads        ? nothing()
-                            : left_streams ? next_rows(lines, index, panel_count)
-                                           : next_columns(part.right, last, turn * panel_count + index, row_tiles);
+        const Ahead ahead =
+            spreads        ? nothing()
+            : left_streams ? next_rows(lines, index, panel_count)
+                           : next_columns(part.right, last, turn * panel_count + index, row_tiles);
         const float* const panel = panels + index * panel_width * plan.terms;
-        tile_for(rows, width_for(columns))(plan, left, rows, panel, tile(), ahead);
+        tile_for(rows, width_for(columns))(course_, left, rows, panel, tile(), ahead);
         if (plan.has_padding && has_nan(tile(), rows, columns)) return false;
         store_tile(out_steps, out, rows, columns, tile());
       }
@@ -212,7 +219,8 @@ class Tiles {
   Ahead next_rows(const T* lines, int64_t index, int64_t panel_count) const {
     if (plan_.left.term != 1) return nothing();
     const int64_t step = (tile_rows * sizeof(T) + panel_count - 1) / uint32_t(panel_count);
-    const uintptr_t next = reinterpret_cast<uintptr_t>(lines) + tile_rows * plan_.left.line * sizeof(T);
+    const uintptr_t next =
+        reinterpret_cast<uintptr_t>(lines) + tile_rows * plan_.left.line * sizeof(T);
     return {next + index * step * plan_.terms, step, 0};
   }
 
@@ -226,12 +234,13 @@ class Tiles {
     }
     // Four tiles walk down one column of cache lines.
     const int64_t bytes = index / 4 * 64, leap = plan_.right.term * sizeof(T);
-    if (plan_.right.line != 1 || bytes > plan_.panels_at_once * panel_width * sizeof(T)) return nothing();
+    if (plan_.right.line != 1 || bytes > plan_.panels_at_once * panel_width * sizeof(T))
+      return nothing();
     return {start + column * sizeof(T) + bytes + index % 4 * (plan_.terms / 4) * leap, 0, leap};
   }
 
   const Plan& plan_;
-  Scratch<int32_t, 0> turns_;
+  const Course course_;
   Scratch<float, 0> floats_;
   const T* packed_from_ = nullptr;
   int64_t packed_column_ = 0;

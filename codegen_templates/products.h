@@ -6,6 +6,7 @@
 #include <fenv.h>
 
 #include "product_dots.h"
+#include "product_planes.h"
 #include "product_sweeps.h"
 #include "product_tiles.h"
 
@@ -24,7 +25,8 @@ class Queue {
       : parts_(plan.outer_batch * plan.inner_batch * plan.row_parts * plan.column_parts),
         shares_(plan.shares),
         next_(shares_ * apart) {
-    for (int64_t share = 0; next_ && share < shares_; ++share) next_.data[share * apart] = start(share);
+    for (int64_t share = 0; next_ && share < shares_; ++share)
+      next_.data[share * apart] = start(share);
   }
   explicit operator bool() const { return bool(next_); }
 
@@ -69,16 +71,18 @@ bool run_parts(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t sha
 }
 
 // We multiply the padding's zeros, where eager may skip them. The two differ only if a weight is
-// not finite, which leaves a NaN that the tiles look for, or if a running sum is -0. That takes an
+// not finite, which leaves a NaN that the routes look for, or if a running sum is -0. That takes an
 // underflow, or a bias of -0.
-template <class T>
-bool run_padded(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
+template <class Route, class T>
+bool run_windows(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
+  if (!plan.has_padding) return run_parts<Route>(plan, whole, queue, share);
   for (int64_t i = 0; whole.bias && i < plan.inner_batch * plan.rows; ++i) {
-    const T* const bias = whole.bias + i / plan.rows * plan.bias.inner + i % plan.rows * plan.bias.row;
+    const T* const bias =
+        whole.bias + i / plan.rows * plan.bias.inner + i % plan.rows * plan.bias.row;
     if (bit_cast<uint32_t>(scalar_at(bias)) == 0x80000000) return false;
   }
   feclearexcept(FE_UNDERFLOW);
-  return run_parts<Tiles<T>>(plan, whole, queue, share) && !fetestexcept(FE_UNDERFLOW);
+  return run_parts<Route>(plan, whole, queue, share) && !fetestexcept(FE_UNDERFLOW);
 }
 
 // The arguments are the plan's address, `left`, `right`, the bias or None, and the result.
@@ -89,30 +93,32 @@ bool run(PyObject* const* arguments) {
   T *const left = data(1), *const right = data(2), *const bias = data(3), *const out = data(4);
   bool wants_bias = false;
   for (const Step& step : plan) wants_bias |= step.adds_bias;
-  if (!left || !right || !out || (wants_bias && !bias && plan.route != Plan::pack_only)) return false;
+  if (!left || !right || !out || (wants_bias && !bias && plan.route != Plan::pack_only))
+    return false;
   const Part<T> whole{left + plan.left.offset, right + (plan.taps ? 0 : plan.right.offset),
-                      wants_bias && bias ? bias + plan.bias.offset : nullptr, out + plan.out.offset};
+                      wants_bias && bias ? bias + plan.bias.offset : nullptr,
+                      out + plan.out.offset};
   const WithoutGil released(plan.rows * plan.columns * plan.terms);
   if (plan.route == Plan::pack_only) {
-    Scratch<int32_t, 0> turns(plan.terms);
-    if (!turns) return false;
-    find_turns(plan, turns.data);
+    const Course course(plan, 1);
+    if (!course) return false;
     for (int64_t first = 0, group = 16 * panel_width; first < plan.columns; first += group) {
       float* const panels = reinterpret_cast<float*>(out) + first * plan.terms;
-      pack(plan, whole.right, first, lesser(first + group, plan.columns), turns.data, panels);
+      pack(plan, whole.right, first, lesser(first + group, plan.columns), course.turns(), panels);
     }
     return true;
   }
   Queue queue(plan);
   return queue && in_shares(plan.shares, 1, [&](int64_t share, int64_t) {
-    if (plan.route == Plan::dots) return run_parts<Dots<T>>(plan, whole, queue, share);
-    if (plan.route == Plan::sweeps) return run_parts<Sweeps<T>>(plan, whole, queue, share);
-    if (plan.has_padding) return run_padded(plan, whole, queue, share);
-    return run_parts<Tiles<T>>(plan, whole, queue, share);
-  });
+           if (plan.route == Plan::dots) return run_parts<Dots<T>>(plan, whole, queue, share);
+           if (plan.route == Plan::sweeps) return run_parts<Sweeps<T>>(plan, whole, queue, share);
+           if (plan.route == Plan::planes) return run_windows<Planes<T>>(plan, whole, queue, share);
+           return run_windows<Tiles<T>>(plan, whole, queue, share);
+         });
 }
 
-// Drops the memory at an address from every cache, so that a timing finds weights where a model does.
+// Drops the memory at an address from every cache, so that a timing finds weights where a model
+// does.
 inline bool evict(PyObject* const* arguments) {
   const char* const start = reinterpret_cast<const char*>(PyLong_AsLongLong(arguments[0]));
   for (int64_t at = 0, bytes = PyLong_AsLongLong(arguments[1]); at < bytes; at += 64) {

@@ -17,6 +17,8 @@ from inductor_safe.errors import UnsupportedTorchError
 missing_hook: str | None = None
 try:
     from inductor_safe import pipeline
+    from inductor_safe.execution.optimizers.steps import with_fused_update
+    from inductor_safe.execution.optimizers.updates import FusedUpdates
 except UnsupportedTorchError as error:
     missing_hook = str(error)
 
@@ -56,6 +58,14 @@ class Backend:
         if is_first and (untested := compat.why_untested()):
             warnings.warn(untested, RuntimeWarning, stacklevel=1)
         return pipeline.compile_with(chosen, graph, example_inputs)
+
+    def optimizer_steps(
+        self, mode: str | None, options: Mapping[str, Any] | None
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """What turns the `step` of an optimizer into one whose update is fused."""
+        chosen = settings.read(mode, options)
+        updates = FusedUpdates(pipeline.engine_for(chosen), chosen.on_mismatch, chosen.on_fallback)
+        return lambda step: with_fused_update(step, updates)
 
     def __reduce__(self) -> str:
         # Copies of the compile arguments keep this one object, so Dynamo's cache still matches.

@@ -83,6 +83,7 @@ def random_product(rng: random.Random) -> Problem:
 def random_convolution(rng: random.Random) -> Problem:
     dtype, rank = rng.choice(DTYPES), rng.choice((1, 2, 2, 2, 2, 3))
     groups, channels, outputs = rng.choice((1, 1, 1, 2, 8)), _size(rng, 40), _size(rng, 40)
+    channels = 1 if groups == 8 else channels
     kernel = [rng.choice((1, 2, 3, 3, 5)[: 7 - rank]) for _ in range(rank)]
     stride, dilation = (tuple(rng.choice((1, 1, 1, 2)) for _ in kernel) for _ in range(2))
     padding = tuple(rng.choice((0, taps // 2, taps // 2, 2)) for taps in kernel)

@@ -4,6 +4,9 @@
 
 from __future__ import annotations
 
+from types import CodeType
+from typing import Any
+
 from inductor_safe.compat import required_of_torch
 
 with required_of_torch():
@@ -23,7 +26,7 @@ with required_of_torch():
         utils,
     )
     from torch._dynamo.code_context import code_context
-    from torch._dynamo.convert_frame import CatchErrorsWrapper
+    from torch._dynamo.convert_frame import CatchErrorsWrapper, input_codes
     from torch._dynamo.exc import (
         BackendCompilerFailed,
         InternalTorchDynamoError,
@@ -38,6 +41,7 @@ with required_of_torch():
     )
     from torch._dynamo.guards import (
         GuardBuilder,
+        GuardManagerWrapper,
         install_guard,
         install_no_tensor_aliasing_guard,
     )
@@ -59,7 +63,13 @@ with required_of_torch():
         InstructionTranslator,
         InstructionTranslatorBase,
     )
-    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+    from torch._dynamo.types import (
+        ConvertFrameReturn,
+        FrameAction,
+        FrameExecStrategy,
+        GuardedCode,
+        wrap_guarded_code,
+    )
     from torch._dynamo.variables import (
         BuiltinVariable,
         ConstantVariable,
@@ -94,6 +104,7 @@ with required_of_torch():
     )
     from torch._dynamo.variables.sets import SetVariable
     from torch._functorch import config as functorch_config
+    from torch._guards import CompileId
     from torch._prims_common import is_contiguous_or_false
 
     function_handlers = TorchInGraphFunctionVariable._get_handlers
@@ -116,3 +127,14 @@ with required_of_torch():
 
 def distributions_validate() -> bool:
     return torch.distributions.Distribution._validate_args
+
+
+def always_run(code: CodeType, instead_of: CodeType) -> ConvertFrameReturn:
+    """Has Dynamo run `code` in place of another, for this backend and with no guard."""
+    input_codes.add(instead_of)  # so that `torch.compiler.reset` forgets it
+    guards: Any = GuardManagerWrapper()
+    guards.global_scope, guards.closure_vars = {"G": {}}, {}  # another backend reads them
+    guards.finalize()
+    return wrap_guarded_code(
+        GuardedCode(code, guards, CompileId(frame_id=None, frame_compile_id=None))
+    )

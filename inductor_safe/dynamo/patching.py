@@ -28,14 +28,19 @@ GETATTR = "var_getattr|getattro_impl|tp_getattro_impl"
 
 
 def is_ours(backend: Any) -> bool:
+    return bool(wrappers_of_ours(backend))
+
+
+def wrappers_of_ours(backend: Any) -> list[Any]:
+    """From the outermost of torch's wrappers to this backend itself. Empty for any other."""
     seen: list[Any] = []
     while backend is not None and not any(backend is other for other in seen):
         if getattr(backend, "keeps_eager_bits", False):
-            return True
+            return [*seen, backend]
         seen.append(backend)
         inner = (getattr(backend, name, None) for name in _WRAPPER_ATTRIBUTES)
         backend = next((value for value in inner if value is not None), None)
-    return False
+    return []
 
 
 @dataclass(frozen=True)

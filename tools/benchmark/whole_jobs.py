@@ -1,4 +1,4 @@
-"""Jobs of the sizes that CPUs serve. Models are cut to a few layers, and still exceed the caches."""
+"""Jobs of the sizes that CPUs serve. Models are cut to a few layers that exceed the caches."""
 
 from __future__ import annotations
 

@@ -127,6 +127,7 @@ class _Tidy:
         self._new_code: list[types.CodeType] = []
         self.__name__ = backend.__name__
         self.keeps_eager_bits = getattr(backend, "keeps_eager_bits", False)
+        self.optimizer_steps = getattr(backend, "optimizer_steps", None)
 
     def __call__(self, graph: Any, inputs: Any, **kwargs: Any) -> Any:
         for code in (TracingContext.get_traced_code() or [])[:1]:

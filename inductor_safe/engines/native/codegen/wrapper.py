@@ -90,7 +90,7 @@ class _WrapperWriter:
         self.kernels: list[KernelSource] = []
         self.functions: dict[str, str] = {}
         self.fallbacks: list[str] = []
-        self.freezing = freezing
+        self.freezing, self.knows_settings = freezing, False
         self.sites: dict[str, Site] = {}
         self.run = _Function()
 
@@ -108,6 +108,8 @@ class _WrapperWriter:
                 self._multiply(step, product)
             else:
                 self._call(run, step)
+                # Any other function could change torch's settings.
+                self.knows_settings &= is_aten(step) or step.target is operator.getitem
         output = graph.output_node()
         for node in output.all_input_nodes:
             self._need(run, node, by_op=True)
@@ -207,9 +209,11 @@ class _WrapperWriter:
         reads = [operand for operand in operands if operand is not None]
         for operand in reads:
             self._need(self.run, operand, by_op=False)
-        call = f"_products[{node.name!r}]({', '.join(map(self._text, operands))})"
+        lines = [] if self.knows_settings else ["_settings = _product_settings()"]
+        self.knows_settings = True
+        call = f"_products[{node.name!r}](_settings, {', '.join(map(self._text, operands))})"
         self.sites[node.name] = product.site
-        self.run.add([f"{node.name} = {call}"], reads, [node])
+        self.run.add([*lines, f"{node.name} = {call}"], reads, [node])
 
     def _need(self, function: _Function, node: Node, *, by_op: bool) -> None:
         """Make a constant or a view, unless it is there already."""

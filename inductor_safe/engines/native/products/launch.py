@@ -17,10 +17,11 @@ from inductor_safe.engines.native.codegen.kernel import KernelSource
 from inductor_safe.engines.native.codegen.library import load_kernels
 from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
 from inductor_safe.engines.native.products.summation import Order, step_words
+from inductor_safe.engines.native.products.taps import tables
 from inductor_safe.engines.templates import filled
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 
-_ROUTES = ("tiles", "dots", "sweeps", "pack only")  # as `Plan::Route`
+_ROUTES = ("tiles", "dots", "sweeps", "pack only", "planes")  # as `Plan::Route`
 TILE_ROWS = 6
 # The panels that are packed at once are to stay in a core's second cache.
 _PANEL_BYTES = 192 * 1024
@@ -35,7 +36,7 @@ _STREAM_BYTES = 2**19
 class Method:
     """One candidate. "packed by torch" is MKL's packed linear or oneDNN's packed convolution."""
 
-    route: Literal["tiles", "dots", "sweeps", "pack only", "packed by torch"] = "tiles"
+    route: Literal["tiles", "dots", "sweeps", "planes", "pack only", "packed by torch"] = "tiles"
     turned: bool = False  # computes the transposed product
     prepacked: bool = False
 
@@ -69,11 +70,17 @@ def evict(tensor: Tensor) -> None:
         load_kernels([_source("evict", "evict")])["evict"](address, size)
 
 
+def vector_lanes() -> int:
+    return environment.register_bytes() // 4
+
+
 def panel_width() -> int:
-    return {64: 64, 32: 16}[environment.register_bytes()]
+    return {16: 64, 8: 16}[vector_lanes()]
 
 
 def can_follow(method: Method, order: Order) -> bool:
+    if method.route == "planes":
+        return order.fused and order.tail_fused and order.lanes == len(order.blocks) == 1
     in_lanes = order.lanes >= 4 and len(order.blocks) == 1 and order.bias != "start"
     return method.route != "dots" or (in_lanes and order.blocks[0] >= order.head)
 
@@ -84,7 +91,8 @@ class KernelPlan:
     def __init__(
         self, problem: Problem, geometry: Geometry, method: Method, order: Order, threads: int
     ) -> None:
-        self._places: Tensor | None = problem.places() if problem.window else None
+        self._tables = tables(problem, vector_lanes()) if problem.window else ()
+        places, runs = [table.data_ptr() for table in self._tables] or (0, 0)
         shares = max(1, min(threads, geometry.work // _SMALLEST_SHARE))
         rounds = order.rounds(geometry.terms)
         words = (
@@ -95,7 +103,7 @@ class KernelPlan:
             *(order.head, order.lanes, rounds, order.fused, order.start),
             problem.taps if problem.window else 0,
             bool(problem.window and any(problem.window.padding)),
-            0 if self._places is None else self._places.data_ptr(),
+            *(places, 0 if geometry.right.offset else runs),  # runs start at whole vectors
             *step_words(order, problem.taps, method.route == "dots"),
         )
         self._words = array("q", words)

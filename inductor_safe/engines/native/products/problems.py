@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_safe.ir.dtypes import short_name
 
 ALIGNMENT = 64
+SPARE_PLACES = 16  # the kernels read whole vectors from a convolution's table of places
 
 
 class Placement(NamedTuple):
@@ -193,32 +192,7 @@ class Problem:
             columns,
             terms,
             Strides(0, 0, rows * terms, terms, 1),
-            Strides(0, image, channels * channel, columns + _SPARE_PLACES, channel),
+            Strides(0, image, channels * channel, columns + SPARE_PLACES, channel),
             Strides(0, 0, rows * bias, bias, 0),
             Strides(0, out.strides[0], rows * out.strides[1], out.strides[1], pixel),
         )
-
-    def places(self) -> Tensor:
-        assert self.window
-        return _places(
-            self.right.sizes[2:], self.right.strides[2:], self.left.sizes[2:], self.window
-        )
-
-
-_SPARE_PLACES = 16  # the kernels read whole vectors of them
-
-
-@functools.lru_cache(maxsize=64)
-def _places(
-    sizes: tuple[int, ...], strides: tuple[int, ...], kernel: tuple[int, ...], window: Window
-) -> Tensor:
-    """For each tap and each place of the result, the offset in a channel, or -1 in the padding."""
-    rank = len(sizes)
-    offsets = torch.zeros((), dtype=torch.int32, device="cpu")
-    for size, stride in zip(sizes, strides, strict=True):
-        offsets = offsets[..., None] + torch.arange(size, dtype=torch.int32, device="cpu") * stride
-    offsets = F.pad(offsets, [side for side in window.padding[::-1] for _ in "ab"], value=-1)
-    for d, (taps, step, gap) in enumerate(zip(kernel, window.stride, window.dilation, strict=True)):
-        offsets = offsets.unfold(d, (taps - 1) * gap + 1, step)[..., ::gap]
-    by_tap = offsets.permute(*range(rank, 2 * rank), *range(rank)).reshape(math.prod(kernel), -1)
-    return F.pad(by_tap, (0, _SPARE_PLACES), value=-1).contiguous()

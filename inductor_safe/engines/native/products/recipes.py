@@ -54,6 +54,8 @@ def candidates(problem: Problem, out: Placement, order: Order | None) -> Iterato
 
 def _methods(problem: Problem, out: Placement) -> Iterator[Method]:
     if problem.window:
+        is_depthwise = problem.left.sizes[1] == 1 and problem.window.groups > 1
+        yield from [Method("planes")] if is_depthwise else []
         yield Method()
         return
     whole = problem.geometry(out)

@@ -32,8 +32,10 @@ _CALLS_BEFORE_TUNING = 3
 _mkl_threads: Callable[[], int] = getattr(environment.libtorch(), "MKL_Get_Max_Threads", int)
 
 
-def _switches() -> tuple[Any, ...]:
+def product_settings() -> tuple[Any, ...]:
+    """The number of threads, and then torch's other settings that choose among its kernels."""
     return (
+        torch.get_num_threads(),
         core.get_mkldnn_enabled(),
         kernels.get_nnpack_enabled(),
         kernels.get_fp32_precision("mkldnn", "matmul"),
@@ -55,7 +57,7 @@ class Site:
         return Site, (self.op, self.dtype, self.window, self.is_static)
 
     def __call__(
-        self, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None = None
+        self, settings: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
     ) -> Tensor:
         """With freezing, `owner` is the graph's input that the weights are a view of."""
         if type(left) not in _PLAIN or type(right) not in _PLAIN:
@@ -63,10 +65,11 @@ class Site:
         if bias is not None and type(bias) not in _PLAIN:
             return by_aten(self.window, left, right, bias)
         key = (
-            *(left.shape, left.stride(), left.data_ptr() % ALIGNMENT),
-            *(right.shape, right.stride(), right.data_ptr() % ALIGNMENT),
+            (left.shape, left.stride(), left.data_ptr() % ALIGNMENT),
+            (right.shape, right.stride(), right.data_ptr() % ALIGNMENT),
             bias is not None and (bias.shape, bias.stride(), bias.data_ptr() % ALIGNMENT),
-            *(type(owner) is torch.nn.Parameter, torch.get_num_threads(), _switches()),
+            type(owner) is torch.nn.Parameter,
+            settings,
         )
         known = self._known.get(key)
         if known is None:
@@ -91,7 +94,9 @@ class Site:
             return by_aten(self.window, left, right, bias)
         placements = (Placement.of(left), Placement.of(right))
         shift = None if bias is None else Placement.of(bias)
-        problem = Problem(self.dtype, *placements, shift, self.window, *key[-3:])
+        is_frozen, settings = key[-2:]
+        choices = (is_frozen, settings[0], settings[1:])
+        problem = Problem(self.dtype, *placements, shift, self.window, *choices)
         finding = self.findings.find(problem)
         if finding is None:
             result = by_aten(self.window, left, right, bias)  # any error is ATen's own
@@ -112,7 +117,7 @@ class Site:
         else:
             self._known[key] = self._aten(problem), ""
         record(ProductChoice(self.op, problem.name, str(recipe) if recipe else None, finding.why))
-        return self(left, right, bias, owner)
+        return self(settings, left, right, bias, owner)
 
     def _aten(self, problem: Problem) -> Runner:
         window, sizes = self.window, (*problem.left.sizes[:-1], problem.right.sizes[-1])

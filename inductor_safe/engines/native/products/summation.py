@@ -192,9 +192,9 @@ def _uses_its_lanes(order: Order) -> bool:
 
 
 def _by_channels(terms: int, taps: int) -> Iterator[Order]:
-    if taps == 1:
-        return
     channels = terms // taps
+    if 1 in (taps, channels):  # then it is a plain chain
+        return
     sizes = [size for size in (8, 16, 4, 32, 64) if size < channels] + [channels]
     for size in sizes:
         yield Order((terms,), channels_at_once=size)

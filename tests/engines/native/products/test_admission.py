@@ -13,9 +13,15 @@ import torch
 from inductor_safe import environment
 from inductor_safe.common.bits import same_bits
 from inductor_safe.engines.native.codegen import toolchain
-from inductor_safe.engines.native.products import launch, recipes, tuning
+from inductor_safe.engines.native.products import launch, tuning
 from inductor_safe.engines.native.products.launch import Method
-from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle
+from inductor_safe.engines.native.products.problems import (
+    Placement,
+    Problem,
+    Rectangle,
+    Window,
+    by_aten,
+)
 from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
 from inductor_safe.engines.native.products.summation import FROM_MINUS_ZERO, Order
 from tools import sweep_products
@@ -103,12 +109,33 @@ def test_every_route_follows_its_order(dtype):
     check_every_route(dtype)
 
 
+def check_convolutions():
+    """Small integers have one sum in any order."""
+    for channels, groups, stride, route in [
+        (10, 2, 1, "tiles"),
+        (3, 1, 2, "tiles"),
+        (1, 6, 1, "planes"),
+    ]:
+        shapes = [(groups * 7, channels, 3, 3), (2, groups * channels, 11, 13), (groups * 7,)]
+        given = [torch.randint(1, 9, shape).float() for shape in shapes]
+        window = Window((stride, stride), (1, 2), (1, 1), groups)
+        problem = Problem(torch.float32, *map(Placement.of, given), window, False, 2, ())
+        expected = by_aten(window, *given)
+        order = Order((channels * 9,), channels_at_once=8 * (channels > 1), bias="start")
+        recipe = Recipe(Placement.of(expected), Method(route), order)
+        assert same_bits(runner(problem, recipe)(*given, None), expected)
+
+
+def test_convolutions_read_the_right_places():
+    check_convolutions()
+
+
 def test_the_logic_of_the_widest_vectors(monkeypatch):
     flags = toolchain.flags()
     monkeypatch.setattr(toolchain, "flags", lambda: [*flags, "-DSAFE_VECTOR_BYTES=64", "-O1"])
-    for module in (launch, recipes):
-        monkeypatch.setattr(module, "panel_width", lambda: 64)
+    monkeypatch.setattr(launch, "vector_lanes", lambda: 16)
     check_every_route(torch.float32)
+    check_convolutions()
 
 
 def test_other_orders_at_the_edges_are_found_and_followed(monkeypatch):
