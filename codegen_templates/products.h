@@ -70,19 +70,24 @@ bool run_parts(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t sha
   return true;
 }
 
-// We multiply the padding's zeros, where eager may skip them. The two differ only if a weight is
-// not finite, which leaves a NaN that the routes look for, or if a running sum is -0. That takes an
-// underflow, or a bias of -0.
+// Declines the calls on which two ways to sum could part that no ordinary operand tells apart.
+//
+// We multiply the padding's zeros, where eager may skip them. That matters only if a weight is not
+// finite, which leaves a NaN that the routes look for, or if a running sum is -0, which takes an
+// underflow or a bias of -0. And products of bfloat16 are exact, so FMA matters only out of range.
 template <class Route, class T>
-bool run_windows(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
-  if (!plan.has_padding) return run_parts<Route>(plan, whole, queue, share);
-  for (int64_t i = 0; whole.bias && i < plan.inner_batch * plan.rows; ++i) {
+bool run_watched(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
+  const int watched = std::is_same_v<T, BFloat16> ? FE_UNDERFLOW | FE_OVERFLOW
+                      : plan.has_padding          ? FE_UNDERFLOW
+                                                  : 0;
+  if (!watched) return run_parts<Route>(plan, whole, queue, share);
+  for (int64_t i = 0; plan.has_padding && whole.bias && i < plan.inner_batch * plan.rows; ++i) {
     const T* const bias =
         whole.bias + i / plan.rows * plan.bias.inner + i % plan.rows * plan.bias.row;
     if (bit_cast<uint32_t>(scalar_at(bias)) == 0x80000000) return false;
   }
-  feclearexcept(FE_UNDERFLOW);
-  return run_parts<Route>(plan, whole, queue, share) && !fetestexcept(FE_UNDERFLOW);
+  feclearexcept(watched);
+  return run_parts<Route>(plan, whole, queue, share) && !fetestexcept(watched);
 }
 
 // The arguments are the plan's address, `left`, `right`, the bias or None, and the result.
@@ -110,10 +115,10 @@ bool run(PyObject* const* arguments) {
   }
   Queue queue(plan);
   return queue && in_shares(plan.shares, 1, [&](int64_t share, int64_t) {
-           if (plan.route == Plan::dots) return run_parts<Dots<T>>(plan, whole, queue, share);
-           if (plan.route == Plan::sweeps) return run_parts<Sweeps<T>>(plan, whole, queue, share);
-           if (plan.route == Plan::planes) return run_windows<Planes<T>>(plan, whole, queue, share);
-           return run_windows<Tiles<T>>(plan, whole, queue, share);
+           if (plan.route == Plan::dots) return run_watched<Dots<T>>(plan, whole, queue, share);
+           if (plan.route == Plan::sweeps) return run_watched<Sweeps<T>>(plan, whole, queue, share);
+           if (plan.route == Plan::planes) return run_watched<Planes<T>>(plan, whole, queue, share);
+           return run_watched<Tiles<T>>(plan, whole, queue, share);
          });
 }
 

@@ -104,6 +104,11 @@ def _operand(placement: Placement | None, dtype: torch.dtype, kind: str) -> Tens
     values = torch.randn(placement.span)
     if kind == "wide":
         values *= 2.0 ** torch.randint(-6, 7, values.shape)
+    elif kind == "signs":
+        values = values.sign()
+    elif kind == "spiky":  # where two spikes cancel, even 16 bits show what they rounded away
+        is_spike = torch.rand(values.shape) * placement.sizes[-1] ** 0.5 < 0.5
+        values = torch.where(is_spike, values.sign() * 2**14, values / 64)
     elif kind == "zeros":
         values *= torch.tensor([0, 0, 1e-30])[torch.randint(3, values.shape)]
     elif kind == "special":
@@ -116,13 +121,16 @@ def _operand(placement: Placement | None, dtype: torch.dtype, kind: str) -> Tens
 
 def operands(problem: Problem, kind: str) -> tuple[Tensor, Tensor, Tensor | None]:
     sides = (problem.left, problem.right, problem.bias)
-    return tuple(_operand(side, problem.dtype, kind) for side in sides)
+    kinds = ("spiky", "signs", "plain") if kind == "spiky" else (kind,) * 3
+    return tuple(map(_operand, sides, [problem.dtype] * 3, kinds))
 
 
 def admitted(problem: Problem, rng: random.Random) -> Recipe | None:
+    if problem.obstacle():
+        return None
     out = Placement.of(by_aten(problem.window, *operands(problem, "plain")))
     bench = ProductBench(problem, out)
-    recipes = list(candidates(problem, out, finished(bench.identify(bench.corner, roughly=True))))
+    recipes = list(candidates(problem, out, finished(bench.identify(bench.witness, roughly=True))))
     return finished(bench.made_exact(rng.choice(recipes))) if recipes else None
 
 
@@ -131,7 +139,7 @@ def outcome(problem: Problem, rng: random.Random) -> str:
     if recipe is None:
         return "left to ATen"
     run = runner(problem, recipe)
-    for kind in ("plain", "plain", "wide", "wide", "zeros", "special", "special"):
+    for kind in ("plain", "wide", "spiky", "spiky", "zeros", "zeros", "special", "special"):
         left, right, bias = operands(problem, kind)
         expected = by_aten(problem.window, left, right, bias)
         actual = run(left, right, bias, left if problem.window else right)

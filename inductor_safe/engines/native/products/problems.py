@@ -12,6 +12,7 @@ from torch import Tensor
 from inductor_safe.ir.dtypes import short_name
 
 ALIGNMENT = 64
+_FEWEST_16_BIT_TERMS = 16
 SPARE_PLACES = 16  # the kernels read whole vectors from a convolution's table of places
 
 
@@ -152,6 +153,9 @@ class Problem:
         placements = [side for side in (self.left, self.right, self.bias) if side]
         if any(0 in side.sizes for side in placements):
             return "an operand is empty"
+        terms = math.prod(self.left.sizes[1:]) if self.window else self.left.sizes[-1]
+        if self.dtype.itemsize == 2 and terms < _FEWEST_16_BIT_TERMS:
+            return "a 16-bit sum of so few terms hides its order"
         batch_dims = 0 if self.window else len(self.left.sizes) - 2
         if self.left.overlaps(batch_dims) or self.right.overlaps(batch_dims):
             return "an operand's elements share memory"

@@ -5,11 +5,10 @@ The work is a generator that pauses after about one product, so a caller can spr
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -28,7 +27,7 @@ from inductor_safe.engines.native.products.launch import (
 from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle, by_aten
 from inductor_safe.engines.native.products.recipes import Recipe, Runner, candidates, runner
 from inductor_safe.engines.native.products.summation import Order
-from inductor_safe.engines.native.products.telling import Telling
+from inductor_safe.engines.native.products.telling import Operands, Telling
 
 T = TypeVar("T")
 Pausing = Generator[None, None, T]
@@ -51,7 +50,7 @@ def tune(problem: Problem, out: Placement) -> Pausing[Finding]:
     bench = ProductBench(problem, out)
     yield
     # The shape of the sum decides the speed, and two samples show it. So a loser costs little.
-    rough = yield from bench.identify(bench.corner, roughly=True)
+    rough = yield from bench.identify(bench.witness, roughly=True)
     recipes = list(candidates(problem, out, rough))
     unknown = Finding(None, "no order that we know gives eager's bits")
     if not recipes:
@@ -80,37 +79,26 @@ class ProductBench:
     def __init__(self, problem: Problem, out: Placement) -> None:
         self.problem, self.out, self.geometry = problem, out, problem.geometry(out)
         self.operands = Telling(problem, self.geometry)
-        self.corner = Rectangle(0, 1, 0, min(4, self.geometry.columns))
+        # Where the order is looked for first. A convolution's corner is mostly padding.
+        middle = 0
+        for size in out.sizes[2:] if problem.window else ():
+            middle = middle * size + size // 2
+        self.witness = Rectangle(0, 1, middle, min(4, self.geometry.columns - middle))
         self._kernel = kernel_for(problem.dtype)
         self._scratch = out.new(problem.dtype)
         self._expected: dict[int, Tensor] = {}
 
-    @contextlib.contextmanager
-    def _filled(self, index: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        operands = self.operands
-        sample = operands.samples[index]
-        bias = operands.fill(sample)
-        if not sample.has_infinite_right:
-            yield operands.left, operands.right, bias
-            return
-        # A library that skips the zeros of `left` would miss the NaNs that these make.
-        terms = operands.first_terms_of_right()
-        before = terms.clone()
-        terms.fill_(math.inf)
-        yield operands.left, operands.right, bias
-        terms.copy_(before)
-
     def _eager(self, index: int) -> Tensor:
         if index in self._expected:
             return self._expected[index]
-        with self._filled(index) as operands:
+        with self.operands.filled(index) as operands:
             result = by_aten(self.problem.window, *operands)
         if len(self._expected) * result.nbytes < _KEPT_BYTES:
             self._expected[index] = result
         return result
 
-    def _owner(self) -> Tensor:
-        return self.operands.left if self.problem.window else self.operands.right
+    def _owner(self, operands: Operands) -> Tensor:
+        return operands[0] if self.problem.window else operands[1]
 
     def identify(self, part: Rectangle, *, roughly: bool = False) -> Pausing[Order | None]:
         """An order that gives eager's bits in `part`, one row high, or else in its first result."""
@@ -145,21 +133,17 @@ class ProductBench:
         geometry = replace(self.geometry.within(part, bool(problem.window)), batch=(1, 1))
         ours = part.cut(self.geometry.matrices(self._scratch)[0, 0])[0]
         wanted = [_spelled(values[0, : part.columns]) for values in expected]
-        filled: dict[int, tuple[Tensor, Tensor | None]] = {}
+        filled: dict[int, Operands] = {}
 
         def agrees(order: Order, indices: Iterable[int]) -> bool:
             plan = KernelPlan(problem, geometry, Method(), order, 1)
             for index in indices:
                 if index not in filled:
                     filled.clear()
-                    bias = operands.fill_row(operands.samples[index], part.row)
-                    filled[index] = (
-                        operands.left.contiguous() if problem.window else operands.left,
-                        bias,
-                    )
-                left, bias = filled[index]
+                    left, right, bias = operands.with_row_filled(index, part.row)
+                    filled[index] = left.contiguous() if problem.window else left, right, bias
                 # A call that the kernel declines is ATen's, so it cannot differ.
-                ran = self._kernel(plan.address, left, operands.right, bias, self._scratch)
+                ran = self._kernel(plan.address, *filled[index], self._scratch)
                 if ran and _spelled(ours) != wanted[index]:
                     return False
             return True
@@ -169,7 +153,7 @@ class ProductBench:
     def made_exact(self, recipe: Recipe) -> Pausing[Recipe | None]:
         """`recipe`, with the orders that it needs to give eager's bits on every sample."""
         if recipe.order:
-            order = yield from self.identify(self.corner)
+            order = yield from self.identify(self.witness)
             if order is None or not can_follow(recipe.method, order):
                 return None
             recipe = replace(recipe, order=order)
@@ -196,8 +180,8 @@ class ProductBench:
         has_run = False
         for index in range(len(self.operands.samples)):
             expected = self._eager(index)
-            with self._filled(index) as operands:
-                actual = run(*operands, self._owner())
+            with self.operands.filled(index) as operands:
+                actual = run(*operands, self._owner(operands))
             if actual is not None:
                 has_run = True
                 if actual.stride() != expected.stride():
@@ -211,14 +195,11 @@ class ProductBench:
     def gains(self, recipes: list[Recipe]) -> Pausing[dict[Recipe, float]]:
         """ATen's time over each recipe's. The least of a few times is the least disturbed."""
         runners = [runner(self.problem, recipe) for recipe in recipes]
-        window, owner = self.problem.window, self._owner()
+        window = self.problem.window
         runners.append(lambda left, right, bias, _: by_aten(window, left, right, bias))
         least = [math.inf] * len(runners)
-        operands = (
-            self.operands.left,
-            self.operands.right,
-            self.operands.fill(self.operands.samples[0]),
-        )
+        with self.operands.filled(0) as operands:
+            owner = self._owner(operands)
         # In a model the weights come from memory, and the other operand from the last op.
         weights = owner if window else max(operands[1::-1], key=Tensor.numel)
         for turn in range(8):

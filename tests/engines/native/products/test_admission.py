@@ -42,8 +42,8 @@ RIVALS = {
     "no FMA": replace(LANES, fused=False),
     "no FMA in the tail": replace(LANES, tail_fused=False),
 }
-# In float16 no product is rounded, none underflows, and so no chain ever holds -0.
-SAME_IN_FLOAT16 = ("no FMA", "no FMA in the tail", "a last +0")
+# No product of 16 bits is rounded, and a kernel declines a call on which one underflows.
+SAME_IN_16_BITS = ("no FMA", "no FMA in the tail", "a last +0")
 
 
 def linear(dtype, rows=5, columns=37, is_linear=True):
@@ -55,7 +55,12 @@ def linear(dtype, rows=5, columns=37, is_linear=True):
 
 def plant_eager(monkeypatch, problem, recipe):
     run = runner(problem, recipe)
-    monkeypatch.setattr(tuning, "by_aten", lambda _, *given: run(*given, None))
+
+    def planted(window, *given):
+        result = run(*given, None)
+        return by_aten(window, *given) if result is None else result
+
+    monkeypatch.setattr(tuning, "by_aten", planted)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -71,11 +76,21 @@ def test_a_candidate_with_another_order_is_refused(monkeypatch, dtype, rows):
     assert not wrong(Recipe(out, Method("dots"), LANES)).any()
     last = Rectangle(rows - 1, 1, 36, 1)
     for name, rival in RIVALS.items():
-        if dtype == torch.float16 and name in SAME_IN_FLOAT16:
+        if dtype.itemsize == 2 and name in SAME_IN_16_BITS:
             continue
         assert wrong(Recipe(out, Method(), rival)).any(), name
         in_one_result = wrong(Recipe(out, Method(), LANES, ((last, rival),)))
         assert in_one_result.nonzero().tolist() == [[rows - 1, 36]], name
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_bfloat16_products_out_of_range_are_declined(size):
+    problem, out = linear(torch.bfloat16)
+    left, right, bias = operands(problem, "plain")
+    for route in ("tiles", "dots"):
+        run = runner(problem, Recipe(out, Method(route), LANES))
+        assert run(left, right, bias, None) is not None
+        assert run(left * size, right * size, bias, None) is None
 
 
 def written_out(left, right, bias):
