@@ -131,6 +131,55 @@ class Row {
   T* const data;
 };
 
+// The accumulator of a reduction down `width` columns, which takes their rows one at a time.
+// ATen's order may change from one column to the next, and then each part has its own reducer.
+template <class Reducer, class T, int64_t Capacity>
+class Strip {
+ public:
+  const int64_t width;
+  alignas(64) T data[Capacity + 16];
+
+  Strip(const ColumnShape& shape, int64_t first) : width(lesser(Capacity, shape.columns - first)) {
+    std::unique_ptr<Part>* last = &parts_;
+    for (int64_t offset = 0, end; offset < width; offset = end) {
+      end = lesser(width, Reducer::limit(shape, first + offset) - first);
+      last->reset(new Part{Reducer(shape, first + offset, end - offset), offset, nullptr});
+      last = &(*last)->next;
+    }
+  }
+
+  SAFE_INLINE void add() {
+    for (Part* part = parts_.get(); part; part = part->next.get()) {
+      part->reducer.add(data + part->offset, 1);
+    }
+  }
+
+  template <class... Result>
+  bool finish(Result*... results) {
+    bool decided = true;
+    for (Part* part = parts_.get(); part; part = part->next.get()) {
+      decided &= part->reducer.finish(results + part->offset...);
+    }
+    return decided;
+  }
+
+ private:
+  struct Part {
+    Reducer reducer;
+    int64_t offset;
+    std::unique_ptr<Part> next;
+  };
+  std::unique_ptr<Part> parts_;
+};
+
+template <class T>
+SAFE_INLINE void store_strip(T* to, const Held<T>* from, int64_t width) {
+  using V = Vec<Held<T>, lanes_for<Held<T>>>;
+  across<Held<T>>(width, [&](int64_t i, auto count) SAFE_LAMBDA {
+    store(to + i, read_vector<V>(from + i), count);
+  });
+}
+
 // Inductor's two-dimensional tiles call this to turn `rows` by `columns` elements.
 template <class T, bool Adds>
 SAFE_INLINE void transpose_mxn(const T* from, int64_t from_step, T* to, int64_t to_step,

@@ -44,6 +44,7 @@ class Choice:
     # Of this op alone, with its operands read from memory:
     cost: int
     shuffles: tuple[bool, ...]  # for each tensor argument: is it read out of step with the result?
+    needs: frozenset[Need]
     has_tiles: bool
     has_tails: bool
     may_decline: bool
@@ -181,6 +182,7 @@ class Selection:
             assumptions=lowered.assumptions,
             cost=cost(lowered.values),
             shuffles=tuple(operand.buffer in shuffled for operand in operands),
+            needs=needs,
             has_tiles=Need.TILES in needs,
             has_tails=Need.POSITION in needs,
             may_decline=any(map(may_decline, parts)),

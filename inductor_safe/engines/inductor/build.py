@@ -40,6 +40,7 @@ from inductor_safe.compat.inductor import (
 )
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.engines.libraries import keeping_denormals, note_compiler
+from inductor_safe.engines.native.codegen.toolchain import AVX2_FLAGS, AVX512_FLAGS
 from inductor_safe.errors import BuildError
 
 # Inductor writes its flags without the dash.
@@ -60,6 +61,9 @@ class ExactOptions(CppTorchDeviceOptions):
         kept = (flag for flag in flags if not _CHANGES_VALUES.fullmatch(flag))
         flags[:] = [new for flag in kept for new in _REPLACED.get(flag, (flag,))]
         flags += [*EXACT_FLAGS, "fno-math-errno", "fno-strict-aliasing"]
+        # The headers want more than Inductor names, such as F16C beside AVX-512.
+        vectors = {64: AVX512_FLAGS, 32: AVX2_FLAGS}.get(environment.register_bytes(), ())
+        flags += [flag.removeprefix("-") for flag in vectors]
         self.get_include_dirs().append(str(environment.templates_dir()))
         if kwargs.get("include_pytorch") is False:
             # A kernel on its own needs nothing of torch's, and builds in half the time without.

@@ -56,6 +56,9 @@ class _InVectors(CppKernel):
         super().__init__(*arguments)
         self.places: dict[Any, LanePlaces] = {}
         self.on_results = False  # after a reduction's loop, where there is one value
+        # In a reduction down columns: the first column of this step, and outer, rows and columns.
+        self.column: str | None = None
+        self.column_shape: list[str] = []
         self._rows: dict[tuple[str, Any], str] = {}
 
     @property
@@ -154,6 +157,8 @@ class _InVectors(CppKernel):
     def reduction(self, dtype: torch.dtype, src_dtype: Any, kind: Any, value: Any) -> Any:
         assert isinstance(kind, Described), "only forms make reductions"
         reduce: Reduce = kind.detail
+        if self.column:
+            return self._go_down_columns(reduce, value)
         if (reduce.reducer, value) not in self._rows:
             self._rows[reduce.reducer, value] = self._collect_row(reduce, value)
         results = f"{self._rows[reduce.reducer, value]}_result{reduce.part}"
@@ -181,9 +186,32 @@ class _InVectors(CppKernel):
             self.reduction_suffix.writeline(f"verdict.require({call});")
         return row
 
+    @property
+    def step(self) -> int:
+        """How many elements one turn of Inductor's loop takes."""
+        return 1
+
+    def _add_to_strip(self, value: Any) -> None:
+        self.stores.writelines([f"write_vector(strip.data, {value});", "strip.add();"])
+
+    def _go_down_columns(self, reduce: Reduce, value: Any) -> Any:
+        """Such a reduction has its loops to itself, so its names need no number."""
+        self.is_reduction, shape = True, f"ColumnShape{{{', '.join(self.column_shape)}, threads}}"
+        kind = f"Strip<Column{reduce.reducer}, {lane_of(reduce.args[0].dtype)}, {self.step}>"
+        self.reduction_prefix.writeline(f"{kind} strip({shape}, {self.column});")
+        self._add_to_strip(value)
+        results = [f"result{part}" for part in range(reduce.parts)]
+        room = f"Scratch<{lane_of(reduce.dtype)}, {self.step}>"
+        self.reduction_suffix.writelines([f"{room} {result}(0);" for result in results])
+        finish = f"strip.finish({', '.join(f'{result}.data' for result in results)})"
+        self.reduction_suffix.writeline(f"verdict.require({finish});")
+        line = f"{results[reduce.part]}.data"
+        return self.cse.generate(self.reduction_suffix, line, dtype=reduce.dtype)
+
     def store_reduction(self, name: str, index: sympy.Expr, value: Any) -> None:
         place = f"own({self.args.output(name)}) + {cexpr_index(self.rename_indexing(index))}"
-        self.reduction_suffix.writeline(DeferredLine(name, f"store_first({place}, {value});"))
+        store = "store_strip({}, {}, strip.width);" if self.column else "store_first({}, {});"
+        self.reduction_suffix.writeline(DeferredLine(name, store.format(place, value)))
 
 
 class ScalarLoop(_InVectors):
@@ -217,6 +245,13 @@ class VectorLoop(_InVectors, CppVecKernel):
         return (
             f"int({cexpr_index(self.tail_size)})" if self.tail_size else f"Full<{self.lanes}>{{}}"
         )
+
+    @property
+    def step(self) -> int:
+        return self.tiling_factor
+
+    def _add_to_strip(self, value: Any) -> None:
+        self.stores.writeline(f"write_vector(strip.data + i, {value});")
 
     def _across_lanes(self, index: sympy.Expr) -> tuple[int | None, sympy.Expr]:
         variable = self.itervars[self.tiling_idx]
@@ -260,6 +295,7 @@ class VectorLoop(_InVectors, CppVecKernel):
             self._write_pass(code, computed, spills)
             code.writeline(call)
         self._write_pass(code, [*computed, self.compute, self.stores], [])
+        code.writelines(["strip.add();"] if self.column else [])
         return code
 
     def _write_pass(self, code: Any, buffers: Sequence[Any], spills: list[str]) -> None:

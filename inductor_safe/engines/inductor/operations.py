@@ -33,9 +33,10 @@ class OpKind(str, enum.Enum):
     NEGATIVE = "negative"  # whether an index is below zero
     IN_TAIL = "in_tail"  # whether ATen computes an element in its scalar tail; an `InTail`
     TILE = "tile"  # a math routine, best called on a block of elements; a `Tile`
+    COLUMN = "column"  # a value on its way down a column, with that column and the three sizes
 
 
-TAKES_INDICES = (OpKind.NUMBER, OpKind.NEGATIVE, OpKind.IN_TAIL)
+TAKES_INDICES = (OpKind.NUMBER, OpKind.NEGATIVE, OpKind.IN_TAIL, OpKind.COLUMN)
 
 
 class Described(str):
@@ -152,6 +153,11 @@ def _tile(kernel: Any, dtype: torch.dtype, text: Described, *operands: Any) -> s
     return kernel.call_routine(tile, operands)
 
 
+def _column(kernel: Any, dtype: torch.dtype, detail: str, value: Any, *indices: Any) -> Any:
+    kernel.column, *kernel.column_shape = (kernel.places[index].first for index in indices)
+    return value
+
+
 _SPELLINGS: dict[OpKind, Callable[..., Any]] = {
     OpKind.APPLY: _apply,
     OpKind.CHECK: _check,
@@ -159,4 +165,5 @@ _SPELLINGS: dict[OpKind, Callable[..., Any]] = {
     OpKind.NEGATIVE: _negative,
     OpKind.IN_TAIL: _in_tail,
     OpKind.TILE: _tile,
+    OpKind.COLUMN: _column,
 }

@@ -22,12 +22,15 @@ from inductor_safe.compat.inductor import (
     body_of,
     seeing,
 )
+from inductor_safe.compat.stock import inductor_config
 from inductor_safe.engines.inductor.loops import ScalarLoop, SquareLoop, VectorLoop
 from inductor_safe.engines.inductor.operations import TAKES_INDICES, OpKind
 from inductor_safe.engines.templates import filled
 
 # Elements per block: enough to repay a call of a math routine, few enough to stay in L1.
 _BLOCK = 512
+# Columns per strip: narrow enough that a few hundred columns occupy several threads.
+_STRIP = 256
 # Along a loop this short, vectors would be mostly empty.
 _SHORT_LOOP = 4
 
@@ -47,6 +50,20 @@ def _dtype_of(op: torch.fx.Node) -> Any:
     return op.kwargs.get("dtype")
 
 
+def _goes_down_columns(node: Any) -> bool:
+    parts = [part for part in node.get_nodes() if part.is_reduction()]
+    return _column_loop(parts) is not None
+
+
+def _column_loop(nodes: Sequence[Any]) -> int | None:
+    """In a reduction down columns, the loop that goes across them."""
+    for op in _operations(nodes):
+        if op.kwargs.get("constraints") == OpKind.COLUMN.value:
+            body, column = body_of(nodes[0]), op.all_input_nodes[2]
+            return body.iter_vars.index(body.indexing_exprs[column.all_input_nodes[1].args[0]])
+    return None
+
+
 @dataclass
 class Tiling(TilingSelect):
     """Inductor chooses the loops to vectorise. How many elements they take is up to us."""
@@ -54,6 +71,7 @@ class Tiling(TilingSelect):
     lanes: int
     in_blocks: bool
     shared_loops: int  # how many outer loops this nest shares with a reduction
+    column_loop: int | None
 
     @classmethod
     def of(cls, nodes: Sequence[Any], register_bytes: int, shared_loops: int) -> Tiling:
@@ -61,9 +79,11 @@ class Tiling(TilingSelect):
         sizes = [dtype.itemsize for op in operations if (dtype := _dtype_of(op))]
         kinds = {op.kwargs.get("constraints") for op in operations}
         in_blocks = bool(kinds & {OpKind.TILE.value, OpKind.IN_TAIL.value})
-        return cls(register_bytes // max(4, *sizes), in_blocks, shared_loops)
+        return cls(register_bytes // max(4, *sizes), in_blocks, shared_loops, _column_loop(nodes))
 
     def select_tiling(self, functions: Any, sizes: Any) -> tuple[list[int], list[int], Any]:
+        if self.column_loop is not None:
+            return [_STRIP], [self.column_loop], KernelOpStats()
         kept, reduced = max(sizes, key=lambda pair: len(pair[1]))
         lengths = [*kept, *reduced]
         context = V.local_buffer_context
@@ -100,7 +120,10 @@ class LoopChooser(CppKernelProxy):
 
     def codegen_functions(self, functions: Any, sizes: Any) -> None:
         stock = CppKernelProxy.codegen_functions
-        seeing(stock, TilingSelect=lambda: self.tiling)(self, functions, sizes)
+        # The last strip must be a strip too, however few columns it has.
+        options = {} if self.tiling.column_loop is None else {"cpp.enable_loop_tail_vec": True}
+        with inductor_config.patch(options):
+            seeing(stock, TilingSelect=lambda: self.tiling)(self, functions, sizes)
 
     def decide_parallel_depth(self, max_parallel_depth: Any, threads: int) -> Any:
         """A row is never split between threads."""
@@ -143,6 +166,14 @@ class ExactScheduling(CppScheduling):
 
     def reset_kernel_group(self) -> None:
         self.kernel_group = ExactGroup()
+
+    def can_fuse_horizontal(self, first: Any, second: Any) -> bool:
+        is_alone = _goes_down_columns(first) or _goes_down_columns(second)
+        return not is_alone and super().can_fuse_horizontal(first, second)
+
+    def can_fuse_vertical(self, first: Any, second: Any) -> bool:
+        is_alone = _goes_down_columns(first) or _goes_down_columns(second)
+        return not is_alone and super().can_fuse_vertical(first, second)
 
     def codegen_outer_loop_node(self, node: Any) -> None:
         group = self.kernel_group

@@ -24,9 +24,9 @@ from inductor_safe.compat.stock import inductor_config
 from inductor_safe.engines.inductor.aten_kernels import call_aten
 from inductor_safe.engines.inductor.buffers import CPU, Value, ValueAtRead, contiguous, fixed
 from inductor_safe.engines.inductor.elements import Element, axes_of
-from inductor_safe.engines.inductor.rows import COSTLY, Rows
 from inductor_safe.engines.inductor.scheduling import ExactScheduler
 from inductor_safe.engines.inductor.segments import GraphSegment, is_size
+from inductor_safe.engines.inductor.splitting import COSTLY, ReductionSplitter
 from inductor_safe.engines.inductor.wrappers import CppWrapper, PythonWrapper
 from inductor_safe.forms import Access
 from inductor_safe.ir.expr import Expr
@@ -191,7 +191,8 @@ class SegmentLowering(GraphLowering):
         results = self.results_of(node)
         values = {k: lowered.values[k] for k, _ in results}
         if lowered.domain:
-            values = Rows(lowered.domain, choice.outputs, self._keep).without_reductions(values)
+            splitter = ReductionSplitter(lowered.domain, choice.outputs, self._keep)
+            values = splitter.without_reductions(values)
         for k, result in results:
             layout = choice.outputs[k]
             value = self.values[result.name] = self._computed(values[k], layout, layout)

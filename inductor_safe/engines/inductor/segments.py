@@ -25,7 +25,7 @@ from inductor_safe.selection import foreach, writes
 from inductor_safe.selection.choices import Selection, VariantFinder
 from inductor_safe.selection.tensors import Tensors, is_aten, schema_of, tensors_in
 
-OFFERS = frozenset({Need.TILES, Need.POSITION, Need.ROWS})
+OFFERS = frozenset({Need.TILES, Need.POSITION, Need.ROWS, Need.COLUMNS})
 
 _LITERALS = (
     *(type(None), bool, int, float, str),
@@ -68,14 +68,14 @@ def _better_left_to_aten(
             for storage in tensors.storages(node):
                 names[storage].add(tensors.root(node))
     for node, choice in selection.choices.items():
-        operands = (tensors.root(operand) for operand in node.all_input_nodes)
-        has_company = any(map(selection.source, operands)) or any(
-            user in selection.choices or user.target is operator.getitem
-            for user, _ in tensors.uses(node)
-        )
+        follows_form = any(selection.source(tensors.root(x)) for x in node.all_input_nodes)
+        users = (user for user, _ in tensors.uses(node))
+        leads_to_form = any(x in selection.choices or x.target is operator.getitem for x in users)
+        # Down columns, only what is computed on the way in makes up for ATen's finer threads.
+        pays = Need.COLUMNS not in choice.needs and (choice.form.pays_alone or leads_to_form)
         if is_write(selection, node) and len(names[tensors.storage(writes.target_of(node))]) > 1:
             yield node, Reason(Cause.OUTSIDE_FORM, "Inductor cannot see the target's other names")
-        elif not (choice.form.pays_alone or has_company or fuse_lone_ops):
+        elif not (pays or follows_form or fuse_lone_ops):
             yield node, Reason(Cause.NOT_FASTER)
 
 

@@ -50,7 +50,8 @@ def every_kind_of_loop(x, gain, picks):
     turned = (x.t() + 1).contiguous()
     moved = torch.cat((-x[:, 3:], F.pad(x.flip(1), (2, 0), value=0.3)), 1)
     blocks = (x * 3).sigmoid() + (x * x).sqrt()
-    return rows, turned, moved, blocks, x[picks] + 1, (x + 1).sum(-1), (x * 2).sum(0)
+    columns = (x * 2).sum(0), (x - 1).amax(0)
+    return rows, turned, moved, blocks, x[picks] + 1, (x + 1).sum(-1), columns, (x * 5).sum()
 
 
 def test_every_kind_of_loop_at_changing_sizes_and_thread_counts():
@@ -63,7 +64,7 @@ def test_every_kind_of_loop_at_changing_sizes_and_thread_counts():
         args = torch.randn(301, 1203), torch.randn(1203), torch.tensor([0, -1, 5])
         graphs += check(every_kind_of_loop, compiled, *args)
     assert {tuple(left_to_aten(graph)) for graph in graphs} == {("sum",)}
-    assert "this engine has no reductions down columns" in str(graphs[0].aten_calls[0].reason)
+    assert "this engine has no reductions that eager splits" in str(graphs[0].aten_calls[0].reason)
 
 
 @pytest.mark.quick
