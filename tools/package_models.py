@@ -83,6 +83,7 @@ def build(name: str, folder: Path, **overrides: Any) -> None:
 
 def run(name: str, folder: Path, rounds: int = 0) -> list[dict[str, Any]]:
     slim = {"PATH": str(folder), "CXX": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    slim["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or torch's loader looks for a compiler
     command = [sys.executable, "-c", _SLIM_PROCESS, str(folder / name), str(rounds)]
     printed = subprocess.check_output(command, env=os.environ | slim, text=True)
     return [json.loads(line) for line in printed.splitlines()]

@@ -39,8 +39,7 @@ def aoti_load_package(path: File, run_single_threaded: bool = False) -> Any:
 
     Raises `PackageError`, which names each difference, if it is not.
     """
-    from inductor_safe.compat import packages
-    from inductor_safe.deployment import provenance
+    from inductor_safe.deployment import loading, provenance
 
     provenance.require_match(path)
-    return packages.aoti_load_package(path, run_single_threaded)
+    return loading.open_package(path, run_single_threaded)

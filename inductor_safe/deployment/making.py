@@ -22,11 +22,12 @@ from inductor_safe.common.ambient import keeping_the_generator
 from inductor_safe.common.bits import same_bits
 from inductor_safe.common.files import replacing
 from inductor_safe.common.plain_eager import plain_eager
-from inductor_safe.compat.packages import aoti_load_package, package_aoti
+from inductor_safe.compat.packages import package_aoti
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.deployment import provenance
 from inductor_safe.deployment.as_cpp import exported_calls
 from inductor_safe.deployment.flat_program import FlatProgram
+from inductor_safe.deployment.loading import open_package
 from inductor_safe.deployment.recorded import record
 from inductor_safe.engines.inductor.ahead_of_time import NotOneSegment, PackageLowering
 from inductor_safe.errors import PackageError, SettingError
@@ -145,7 +146,7 @@ def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
 def _compare(package: Path, program: FlatProgram, expected: dict[str, Any]) -> None:
     inputs = [_copy(x).detach() for x in program.inputs]
     with keeping_the_generator():
-        results = aoti_load_package(str(package)).loader.boxed_run(list(inputs))
+        results = open_package(package).loader.boxed_run(list(inputs))
     if differences := compare_leaves(_labelled(results, inputs), expected, strides=True):
         listed = "".join(f"\n  {difference}" for difference in differences)
         raise PackageError(f"the package differs from eager, so it was not written:{listed}")

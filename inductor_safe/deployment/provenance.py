@@ -67,8 +67,6 @@ def _records(package: Any, name: str) -> list[dict[str, Any]]:
         records = [json.loads(text) for text in found if text]
     except (zipfile.BadZipFile, ValueError) as error:
         raise PackageError(f"{name} is damaged, or is no .pt2 package: {error}") from error
-    if hasattr(package, "seek"):
-        package.seek(0)
     if not records or len(records) < len(found):
         raise PackageError(
             f"{name} was not made by inductor_safe.aoti_compile_and_package, so nothing is known "

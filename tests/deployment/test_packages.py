@@ -24,7 +24,7 @@ def run_without_us(script, folder):
     """In a process that has no compiler, and cannot import this package."""
     blocked = "import runpy, sys; sys.modules['inductor_safe'] = None; runpy.run_path(sys.argv[1])"
     slim = {"PATH": str(folder), "CXX": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    slim["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "empty")
+    slim |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "empty"), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
     command = [sys.executable, "-c", blocked, script]
     subprocess.run(command, cwd=folder, env=os.environ | slim, check=True)
 
