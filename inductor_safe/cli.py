@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _compare(diff if arguments.command == "diff" else check, arguments)
     except InductorSafeError as error:
         print(f"inductor-safe: {error}", file=sys.stderr)
-        return CANNOT_TELL
+        return 1 if arguments.command == "doctor" else CANNOT_TELL
 
 
 def _add_program(command: argparse.ArgumentParser) -> None:

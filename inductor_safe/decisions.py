@@ -15,14 +15,14 @@ from typing import Literal
 import torch
 from torch.fx import Node
 
-from inductor_safe import environment
+import inductor_safe
 
 log = logging.getLogger("inductor_safe")
 
 Role = Literal["inference", "forward", "backward"]
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n((?!\s*File ").*)?')
-_OUR_FOLDER = f"{environment.PACKAGE}{os.sep}"
+_OUR_FOLDER = f"{os.path.dirname(inductor_safe.__file__)}{os.sep}"
 _TORCH_FOLDER = f"{os.path.dirname(torch.__file__)}{os.sep}"
 
 
