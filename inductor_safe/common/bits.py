@@ -19,10 +19,20 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         return False
     if a.is_meta:
         return True
+    if (inner := inner_tensors(a)) | (other := inner_tensors(b)):
+        return inner.keys() == other.keys() and all(same_bits(inner[k], other[k]) for k in inner)
     if a.is_quantized and not same_bits(a.dequantize(), b.dequantize()):
         return False
     a, b = elements(a), elements(b)
     return torch.equal(as_integers(a), as_integers(b)) or not differing(a, b).any()
+
+
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """The tensors that hold the values of a wrapper subclass, such as a quantised weight."""
+    if tensor.is_nested or not hasattr(tensor, "__tensor_flatten__"):
+        return {}
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
 
 
 def elements(tensor: Tensor) -> Tensor:

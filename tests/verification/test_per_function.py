@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
+import inductor_safe
 from inductor_safe import verify
 from inductor_safe.errors import SettingError
 from inductor_safe.testing import assert_same_bits
@@ -228,3 +229,47 @@ def test_gradients_with_equal_values_can_differ(spoil, kind):
     args = [torch.ones(2, 3, requires_grad=True) for _ in range(2)]
     report = verify(lambda x, y: x * 1 + y.detach(), args, backend=backend, order=False)
     assert [difference.kind.value for difference in report.differences] == [kind]
+
+
+class Packed(torch.Tensor):
+    """Like torchao's quantised weights, it knows only the ops that a layer needs."""
+
+    @staticmethod
+    def __new__(cls, codes):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+
+    def __init__(self, codes):
+        self.codes = codes
+
+    def __repr__(self):
+        return "Packed"
+
+    def __tensor_flatten__(self):
+        return ["codes"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Packed(inner["codes"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func is torch.ops.aten.detach.default:
+            return Packed(args[0].codes)
+        if func is torch.ops.aten.mm.default:
+            return args[0] @ args[1].codes.float()
+        raise NotImplementedError(func)
+
+
+def test_a_quantised_weight_is_compared_by_its_parts_and_its_graph_counts_as_eager():
+    weight = Packed(torch.ones(3, 3, dtype=torch.int8))
+
+    def layer(x):
+        y = x.mm(weight)
+        torch._dynamo.graph_break()
+        return y * 2 + 1
+
+    report = inductor_safe.verify(layer, (torch.ones(2, 3),), order=False)
+    assert (report.ok, report.counts) == (True, {"compared": 1, "eager": 1, "unchecked": 0})
+    assert "1 compiled and compared, 1 ran eagerly" in str(report)
+    alone = inductor_safe.verify(lambda x: x.mm(weight), (torch.ones(2, 3),))
+    assert (alone.ok, alone.problem) == (False, "Every graph ran eagerly, so nothing was compiled.")

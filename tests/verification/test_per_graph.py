@@ -357,3 +357,29 @@ def test_a_wrong_kernel_of_our_own_is_caught_and_named(monkeypatch, tmp_path):
     with pytest.warns(MismatchWarning, match=r"sub \(forward\)") as warned:
         assert_same_bits(checked(fn, on_mismatch="fallback")(x, y), fn(x, y))
     assert [warning.lineno for warning in warned] == [line_of(fn, "gap =")]
+
+
+def test_every_program_is_checked_on_the_first_call_that_runs_it(monkeypatch):
+    calls, judge = [], per_graph.Judge.against_eager
+
+    def listen(self, graph, compiled, call):
+        calls.append([seed is not None for seed in call.seeds.values()])
+        return judge(self, graph, compiled, call)
+
+    monkeypatch.setattr(per_graph.Judge, "against_eager", listen)
+    step = checked(lambda w, total, x: (total.add_(x), w.sin().sum(), w.cos().sum())[1:])
+    weight, memory = torch.ones(4, requires_grad=True), torch.ones(5)
+    step(weight, memory[:4], memory[1:])  # overlapping, so it runs eagerly
+    assert calls == []
+    for used in (0, 0, 1, 1):
+        step(weight, torch.ones(4), torch.ones(4))[used].backward()
+    assert calls == [[], [True, False], [False, True]]
+
+
+def test_dynamo_does_not_trace_the_check():
+    def step(x):
+        x.sin().sum().backward()
+
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    checked(step)(torch.ones(4, requires_grad=True))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from inductor_safe.common.ambient import set_generator
-from inductor_safe.common.bits import same_bits
+from inductor_safe.common.bits import inner_tensors, same_bits
 from inductor_safe.compat.core import unsafe_set_version_counter
 from inductor_safe.verification.replay.effects import bytes_of, is_plain, storage_key
 from inductor_safe.verification.values.nesting import attributes
@@ -54,6 +54,7 @@ def _neighbours(label: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor):
         if value.is_leaf:
             yield f"{label}.grad", value.grad
+        yield from ((f"{label}.{name}", part) for name, part in inner_tensors(value).items())
     elif isinstance(value, types.MethodType):
         yield from ((label, value.__self__), (label, value.__func__))
     elif isinstance(value, functools.partial):
@@ -183,7 +184,9 @@ class Snapshot:
             storage = tensor.untyped_storage()
             if storage_key(tensor) not in self._storages:
                 self._storages[storage_key(tensor)] = storage, storage.clone()
-        saved = tensor.detach() if is_plain(tensor) else tensor.detach().clone()
+        saved = None  # A wrapper's values are those of its inner tensors, which are reached too.
+        if not inner_tensors(tensor):
+            saved = tensor.detach() if is_plain(tensor) else tensor.detach().clone()
         version = None if tensor.is_inference() else tensor._version
         autograd = (tensor.requires_grad, tensor.grad) if tensor.is_leaf else None
         self._undo.append(functools.partial(_reset_tensor, tensor, saved, version, autograd))
@@ -218,15 +221,15 @@ def _reset_attributes(value: Any, saved: dict[str, Any]) -> None:
 
 
 def _reset_tensor(
-    tensor: Tensor, saved: Tensor, version: int | None, autograd: tuple[bool, Any] | None
+    tensor: Tensor, saved: Tensor | None, version: int | None, autograd: tuple[bool, Any] | None
 ) -> None:
     def placement(t: Tensor) -> tuple[Any, ...]:
         return storage_key(t), t.dtype, t.shape, t.stride(), t.storage_offset()
 
-    if not is_plain(tensor):
+    if saved is not None and not is_plain(tensor):
         if not same_bits(tensor, saved):
             tensor.detach().copy_(saved)
-    elif placement(tensor) != placement(saved):
+    elif saved is not None and placement(tensor) != placement(saved):
         tensor.data = saved
     if autograd is not None:
         if not tensor.is_leaf and tensor._base is None:

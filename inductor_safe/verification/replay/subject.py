@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from inductor_safe.common.ambient import Ambient
+from inductor_safe.common.bits import inner_tensors
 from inductor_safe.compat.core import TracingContext, tree_flatten, tree_unflatten
 from inductor_safe.compat.dynamo import debug_get_cache_entry_list, eval_frame, pgo
 from inductor_safe.errors import InductorSafeError
@@ -67,7 +68,8 @@ class Subject:
                 return seen
             state = reachable_tensors(roots)
             results = {label: _comparable(leaf) for label, leaf in leaves("result", result)}
-            seen.note_values(state | results)
+            whole = {label: t for label, t in state.items() if not inner_tensors(t)}
+            seen.note_values(whole | results)
             seen.values = {label: self._kept(value) for label, value in seen.values.items()}
             if gradients:
                 targets = {label: entrances.get(id(t), t) for label, t in state.items()}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inductor_safe.common.bits import elements
+from inductor_safe.common.bits import elements, inner_tensors
 from inductor_safe.verification.replay.effects import is_plain
 from inductor_safe.verification.replay.state import reachable
 from inductor_safe.verification.values.difference import significant_strides
@@ -60,6 +60,8 @@ def _remembered(value: Any) -> str:
 
 
 def _describe_tensor(tensor: Tensor) -> str:
+    if inner := inner_tensors(tensor):
+        return describe(repr([_describe_tensor(part) for part in inner.values()]))
     is_readable = is_plain(tensor) or (
         type(tensor) is Tensor and (tensor.is_sparse or tensor.is_cuda)
     )

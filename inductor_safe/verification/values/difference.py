@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.common.bits import as_integers, differing, elements, same_bits
+from inductor_safe.common.bits import as_integers, differing, elements, inner_tensors, same_bits
 from inductor_safe.verification.values.nesting import Outline
 
 # A float is "rounded" differently if it is within this many epsilons of the tensor's scale.
@@ -127,6 +127,11 @@ def _outline(value: Any) -> str:
 def _describe(where: str, actual: Tensor, expected: Tensor) -> Difference:
     if _outline(actual) != _outline(expected):
         return Difference(where, Kind.STRUCTURE, _outline(expected), _outline(actual))
+    for name, part in inner_tensors(expected).items():
+        if not same_bits(other := inner_tensors(actual).get(name, actual), part):
+            return _describe(f"{where}.{name}", other, part)
+    if inner_tensors(actual):
+        return Difference(where, Kind.STRUCTURE, type(expected).__name__, type(actual).__name__)
     if expected.is_nested:
         actual, expected = (
             torch.cat([r.flatten() for r in t.unbind()]) for t in (actual, expected)

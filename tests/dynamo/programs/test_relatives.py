@@ -349,6 +349,62 @@ PROGRAMS = {
         f = lambda x: m(x, x, x, key_padding_mask=mask)""",
     "loss_made_inside": "t = torch.tensor(2)\n"
     "f = lambda x: nn.CrossEntropyLoss(label_smoothing=0.1, reduction='none')(x, t)",
+    # Python's own semantics
+    "copied_object": "b = Box(k=[1])\ndef f(x):\n    c = copy.copy(b)\n    c.k.append(1)\n    return x * len(b.k)",
+    "deep_copy": "a = [1]\nd = [a, a]\ndef f(x):\n    c = copy.deepcopy(d)\n    c[0].append(1)\n    return x * len(c[1])",
+    "list_added_in_place": "a = [1]\nb = Box(k=a)\ndef f(x):\n    b.k += [1]\n    return x * len(a)",
+    "dict_view_is_live": "def f(x):\n    d = {'a': 1}\n    v = d.values()\n    d['b'] = 2\n    return x * sum(v)",
+    "returned_view": "d = {'a': 1}\nf = lambda x: (x + 1, d.keys())\nfinish = lambda y: (d.setdefault(len(d), 1), list(y[1]))",
+    "returned_dict_iterator": "f = lambda x: (x + 1, iter({'a': 1, 'b': 2}.items()))\nfinish = lambda y: (next(y[1]), next(y[1]))",
+    "lazy_map": "def f(x):\n    m = map(log.append, (1, 2))\n    return x * len(log), m\nfinish = lambda y: (y[0], next(y[1]))",
+    "lazy_enumerate": "def f(x):\n    e = enumerate(log.append(n) for n in (1, 2))\n    next(e)\n    return x * len(log)",
+    "lazy_islice": "def f(x):\n    list(itertools.islice((log.append(n) for n in range(5)), 2))\n    return x * len(log)",
+    "equal_keys": "f = lambda x: x * len({1: 0, 1.0: 0, True: 0}) + list({1.0: 0, 1: 0})[0]",
+    "stable_sort": "f = lambda x: x * sorted([(1, 2), (1, 3)], key=lambda p: p[0], reverse=True)[0][1]",
+    "float_sum": "f = lambda x: x.double() * sum([0.1] * 10) + math.fsum([0.1] * 10)",
+    "late_binding": "f = lambda x: x * sum(g() for g in [lambda: i for i in range(3)])",
+    "finally_returns": "def f(x):\n    try: raise KeyError\n    except KeyError: return x\n    finally: return x * 2",
+    "deleted_attribute": "b = Box()\nBox.k = 1\ndef f(x):\n    b.k = 5\n    del b.k\n    return x * b.k",
+    "slots": "class S: __slots__ = ('k',)\ns = S()\nf = lambda x: x * getattr(s, 'k', 2)\ndef change(): s.k = 4",
+    "enum_member": "E = enum.Enum('E', 'a b')\nargs = (E.a,)\nf = lambda x, e: x * e.value\ndef change(): globals()['args'] = (E.b,)",
+    "partial_keywords": "g = functools.partial(torch.add, alpha=2)\nf = lambda x: g(x, x)\ndef change(): g.keywords['alpha'] = 3",
+    "bound_method_exchanged": """
+        class A:
+            def a(self): return 2
+            def b(self): return 3
+        o = A(); g = o.a
+        f = lambda x: x * g()
+        def change(): globals()['g'] = o.b""",
+    "bound_tensor_method": "g = torch.ones(6).mul\nf = lambda x: g(x) + 1\ndef change(): globals()['g'] = torch.ones(6).add",
+    "operator_getter": "g = operator.itemgetter(0)\nf = lambda x: x * g((2, 3))\ndef change(): globals()['g'] = operator.itemgetter(1)",
+    "thread_local": "import threading\nt = threading.local()\nf = lambda x: x * getattr(t, 'k', 2)\ndef change(): t.k = 3",
+    "weak_reference": "import weakref\nb = Box()\nr = weakref.ref(b)\nf = lambda x: x * (2 if r() else 3)\ndef change(): del globals()['b']",
+    "finalizer": "class A:\n    def __del__(self): log.append(1)\ndef f(x):\n    A()\n    return x * len(log)",
+    "single_dispatch": "g = functools.singledispatch(lambda v: 2)\nf = lambda x: x * g(1)\nchange = lambda: g.register(int, lambda v: 3)",
+    "virtual_subclass": "import abc\nclass A(abc.ABC): pass\nb = Box()\nf = lambda x: x + isinstance(b, A)\nchange = lambda: A.register(Box)",
+    "effects_in_order": "a = Box(k=0)\nclass W:\n    def __setattr__(self, n, v): log.append((n, a.k))\nw = W()\ndef f(x):\n    w.p = 1\n    a.k += 1\n    return x + 1",
+    "function_made_inside": "def f(x):\n    def g(k=len(log)): return k\n    g.tag = 1\n    return x + 1, g\nfinish = lambda y: (y[1](), y[1].tag, y[1].__name__)",
+    "exception_returned": "def f(x):\n    try: raise KeyError(1) from ValueError(2)\n    except KeyError as e: return x + 1, e\nfinish = lambda y: repr((y[1], y[1].__cause__))",
+    "tensor_in_list": "f = lambda x: x * (x[0] in [x[1], x[0]]) + [x[1], x[0]].index(x[0])",
+    "grad_set_inside": "w = torch.ones(6, requires_grad=True)\nw.grad = torch.ones(6)\ndef f(x):\n    old = w.grad\n    w.grad = old * 2\n    return old + x, old",
+    "leaf_question": "w = torch.ones(6, requires_grad=True)\nargs = (w,)\nf = lambda x, w: x + w.is_leaf + (w.grad_fn is None)\ndef change(): globals()['args'] = (w * 1,)",
+    "same_tensor_back": "f = lambda x: x + (x.contiguous() is x) + (x.to(torch.float32) is x) * 2 + ((x + 0) is x) * 4",
+    "view_question": "f = lambda x: x + (x._base is None)\ndef change(): globals()['x'] = torch.ones(7)[:6]",
+    "buffer_rebound": "m = nn.BatchNorm1d(6)\ndef f(x):\n    old = m.running_mean\n    m.running_mean = old + x\n    return old * 2, old",
+    "hook_added_inside": MODEL
+    + "def f(x):\n    h = m[1].register_forward_hook(lambda m, a, y: y * 2)\n    y = m(x)\n    h.remove()\n    return y + m(x)",
+    "fast_path_switch": """
+        m = nn.MultiheadAttention(64, 4, batch_first=True).eval().requires_grad_(False)
+        x = torch.randn(3, 17, 64)
+        f = lambda x: m(x, x, x, need_weights=False)[0]
+        change = lambda: torch.backends.mha.set_fastpath_enabled(False)
+        tidy = lambda: torch.backends.mha.set_fastpath_enabled(True)""",
+    "setting_read": """
+        f = lambda x: x + torch.backends.mkldnn.enabled + torch.is_anomaly_enabled() * 2
+        change = lambda: torch.set_anomaly_enabled(True)
+        tidy = lambda: torch.set_anomaly_enabled(False)""",
+    "seed_inside": "def f(x):\n    a = torch.rand(6)\n    torch.manual_seed(3)\n    return a + torch.rand(6) * torch.initial_seed()",
+    "forked_generator": "def f(x):\n    a = x * torch.rand(6)\n    with torch.random.fork_rng(): a = a + torch.rand(6)\n    return a + torch.rand(6)",
     # Errors
     "index_error_caught": """
         args = (torch.tensor([1]),)
