@@ -134,21 +134,6 @@ SAFE_INLINE V inline_exp(V x) {
   return x > 100.0f ? all(__builtin_inff()) : x < -104.0f ? V{} : scaled;
 }
 
-// oneDNN's float exponential, step for step, for x of at most 0. It flushes small results to zero.
-template <class V>
-SAFE_INLINE V onednn_exp(V x) {
-  const auto all = [](float value) SAFE_LAMBDA { return splat<lanes_of<V>>(value); };
-  const V twos = rounded<down>(x * 0x1.715476p0f + 0.5f);
-  const V rest = fma(twos, all(-0x1.62e43p-1f), x);
-  V series = fma(all(0.00828929059f), rest, all(0.0418978221f));
-  series = fma(series, rest, all(0.166676521f));
-  series = fma(series, rest, all(0.499991506f));
-  series = fma(series, rest, all(0.999999701f));
-  series = fma(series, rest, all(1.0f));
-  const auto exponent = (Bits<V>)(twos + 0x1.8p23f) << 23;
-  return (V)(((Bits<V>)series + exponent) & (twos > -126.0f));
-}
-
 // libm's own function on each lane, as in the scalar tails of ATen's loops.
 template <class T, class V, class Count>
 SAFE_INLINE V each_lane(T (*function)(T), V x, Count count) {

@@ -13,6 +13,7 @@
 #include <stdexcept>
 
 #include "moments.h"
+#include "onednn.h"
 #include "runs.h"
 #include "variance.h"
 

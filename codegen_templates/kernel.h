@@ -3,6 +3,7 @@
 
 #include "binding.h"
 #include "moments.h"
+#include "onednn.h"
 #include "patches.h"
 #include "runs.h"
 #include "variance.h"

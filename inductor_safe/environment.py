@@ -82,8 +82,10 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-def onednn_uses_avx2() -> bool:
-    return onednn_takes(torch.float32) and register_bytes() == 32 and not any(_onednn_limits())
+def onednn_register_bytes() -> int | None:
+    """The width of oneDNN's vectors, if it is known to use AVX2 or AVX-512."""
+    is_known = onednn_takes(torch.float32) and register_bytes() >= 32 and not any(_onednn_limits())
+    return register_bytes() if is_known else None
 
 
 def _onednn_limits() -> tuple[str | None, ...]:

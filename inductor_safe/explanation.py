@@ -45,6 +45,7 @@ def explain(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic: bool | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Explanation:
     """Compile and run `fn(*args, **kwargs)`, its backward too, and return what was decided.
 
@@ -53,9 +54,10 @@ def explain(
     if settings.switch() is False:
         raise SettingError(f"there is nothing to explain: {settings.SWITCH} turns the backend off")
     subject = Subject(fn, args, kwargs)
+    unchecked = {**(options or {}), "verify": "off"}
     with decisions.listening() as heard:
         seen = subject.observe_compiled(
-            find_backend(OURS), gradients=True, dynamic=dynamic, options={"verify": "off"}
+            find_backend(OURS), gradients=True, dynamic=dynamic, options=unchecked
         )
     if seen.error:
         raise_own_error(seen.error)

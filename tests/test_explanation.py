@@ -12,6 +12,7 @@ def mixed(x, counts):
     return torch.linalg.inv(scaled)
 
 
+@pytest.mark.quick
 def test_kernels_and_aten_calls_are_listed_by_line_and_nothing_is_written():
     x, counts = torch.randn(64, 64, requires_grad=True), torch.zeros(64)
     text = str(explain(mixed, (x, counts)))
@@ -38,3 +39,13 @@ def test_errors_reach_the_caller(monkeypatch):
     monkeypatch.setenv("INDUCTOR_SAFE", "0")
     with pytest.raises(SettingError, match="turns the backend off"):
         explain(mixed, ())
+
+
+def test_options_reach_the_backend():
+    def total(x):
+        return (x * 2).sum((0, 2))
+
+    text = str(explain(total, (torch.ones(3, 4, 50),), options={"engine": "inductor"}))
+    assert "this engine has no sums over layers" in text
+    with pytest.raises(SettingError, match="native, inductor"):
+        explain(total, (torch.ones(3, 4, 50),), options={"engine": "other"})

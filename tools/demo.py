@@ -14,7 +14,7 @@ from torch import Tensor
 from inductor_safe.common.bits import differing
 from tools.benchmark.sides import compiled_for
 from tools.benchmark.timing import medians_in_turns
-from tools.benchmark.workloads import WORKLOADS
+from tools.benchmark.workloads.layers import WORKLOADS
 
 SIDES = {
     "eager": "eager",

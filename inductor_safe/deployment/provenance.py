@@ -30,7 +30,7 @@ def facts() -> dict[str, Any]:
         "bytes in a vector register": environment.register_bytes(),
         "oneDNN enabled": onednn,
         "dtypes that oneDNN takes": [str(x) for x in dtypes if environment.onednn_takes(x)],
-        "oneDNN uses AVX2": environment.onednn_uses_avx2(),
+        "oneDNN's vector width": environment.onednn_register_bytes(),
         "attention switches (flash, math, reduced precision)": [flash, math, reduced],
         "default dtype": str(torch.get_default_dtype()),
     }

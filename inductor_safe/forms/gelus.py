@@ -22,7 +22,7 @@ _KAPPA = 0.044715
 # oneDNN's value, one step below the nearest float.
 _ONE_OVER_ROOT_PI = float.fromhex("0x1.20dd74p-1")
 # With other instructions oneDNN has other approximations.
-_ONEDNN_DTYPES = (torch.float32,) if environment.onednn_uses_avx2() else ()
+_ONEDNN_DTYPES = (torch.float32,) if environment.onednn_register_bytes() else ()
 # Printed in the wrapper as it is named, and so asked on every call.
 _ONEDNN_IS_ON = sympy.Eq(sympy.Symbol("_onednn_is_on()"), 1)
 
@@ -119,6 +119,10 @@ def _onednn_terms(call: Call, a: Operand) -> tuple[Expr, Expr, Expr]:
     when=_runs_onednns_vectors,
 )
 def onednn_gelu(call: Call, a: Operand, *, approximate: str = "none") -> Expr:
+    if environment.onednn_register_bytes() == 64:
+        call.assumptions.append(_ONEDNN_IS_ON)
+        x = call.read(a)
+        return x * (x.apply("onednn_erf_by_pieces({})") + 1) * 0.5
     half, (_, _, erf) = call.read(a) * 0.5, _onednn_terms(call, a)
     return call.multiply_add(erf, half, half)
 

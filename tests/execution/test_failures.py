@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from inductor_safe.decisions import Cause, EagerGraph, listening
-from inductor_safe.errors import BuildError
+from inductor_safe.errors import BuildError, FallbackError
 from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import backend_with, compiled, leaf
 from tools.comparison import OpByOp
@@ -78,3 +78,32 @@ def test_ctrl_c_while_compiling_leaves_the_graph_compilable():
     with listening() as heard:
         assert_same_bits(two_steps(function), two_steps(program))
     assert [decision.role for decision in heard] == ["forward", "backward"]
+
+
+def overlapping_write(x, y):
+    return x.add_(y) * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "make", "reason"),
+    [
+        (overlapping_write, lambda: ((memory := torch.ones(8))[::2], memory[1::2]), "overlap"),
+        (lambda x: x.unsqueeze_(0) * 2, lambda: (torch.ones(3),), "shape"),
+    ],
+    ids=["in some calls", "in every call"],
+)
+def test_on_fallback(fn, make, reason):
+    def under(on_fallback):
+        torch.compiler.reset()
+        return torch.compile(fn, backend="inductor_safe", options={"on_fallback": on_fallback})
+
+    for on_fallback, count in (("allow", 0), ("warn", 1)):
+        function = under(on_fallback)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
+            assert_same_bits([function(*make()) for _ in range(2)], [fn(*make())] * 2)
+        assert [reason in str(w.message) for w in caught] == [True] * count
+    function = under("raise")
+    for _ in range(2):
+        with pytest.raises(FallbackError, match=reason):
+            function(*make())

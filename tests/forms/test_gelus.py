@@ -8,7 +8,9 @@ from inductor_safe import environment
 from inductor_safe.ir.dtypes import FLOATS, short_name
 from tests.fusing import Fused, fused, threads, values
 
-with_onednn = pytest.mark.skipif(not environment.onednn_uses_avx2(), reason="needs AVX2's oneDNN")
+with_onednn = pytest.mark.skipif(
+    not environment.onednn_register_bytes(), reason="needs x86's oneDNN"
+)
 
 
 def forward_and_backward(x, grad):

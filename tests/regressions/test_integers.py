@@ -16,6 +16,13 @@ def test_uint8_sum_wraps_before_widening():
     return lambda x: (x + x).short(), _both(130, 250, torch.uint8)
 
 
+@case()
+def test_floor_division_rounds_down():
+    """C++ rounds a quotient towards zero, and Python and ATen round it down."""
+    divisors = torch.randint(1, 9, (67,)) * (torch.randint(0, 2, (67,)) * 2 - 1)
+    return lambda a, b: a // b + 1, (torch.randint(-99, 99, (67,)), divisors)
+
+
 @case("pytorch#108520", dynamic=False)
 def test_int32_sum_wraps_before_widening():
     """An int32 sum did not wrap before a cast to int64 (also #190764)."""

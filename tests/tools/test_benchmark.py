@@ -9,6 +9,7 @@ import torch
 from tools import demo
 from tools.benchmark import memory, run_time, table
 from tools.benchmark.__main__ import main
+from tools.benchmark.jobs import jobs_of
 from tools.benchmark.results import Results
 
 QUICK = ["--seconds", "0", "--without", "switches"]
@@ -20,7 +21,7 @@ def saved(folder):
 
 
 def test_a_workload_is_judged_and_written_three_ways(tmp_path, capsys):
-    assert main(["workloads", "-k", "rms_norm", *QUICK, "--out", str(tmp_path)]) == 0
+    assert main(["layers", "-k", "rms_norm", *QUICK, "--out", str(tmp_path)]) == 0
     (row,) = saved(tmp_path)["run_time"]
     exact = {side: measured["exact"] for side, measured in row["sides"].items()}
     assert exact == {"eager": True, "stock": False, "ours": True, "ours wrapped": True}
@@ -50,6 +51,12 @@ def test_compile_time_sets_the_self_check_apart(tmp_path):
     (row,) = saved(tmp_path)["compile_time"]
     assert row["sides"]["ours"].keys() == {"once_seconds", "cold_seconds", "warm_seconds"}
     assert all(seconds > 0 for seconds in row["sides"]["ours"].values())
+
+
+@pytest.mark.quick
+def test_the_names_of_selections_pick_their_rows():
+    counts = [len(jobs_of(name)) for name in ("workloads", "more_workloads", "held_out")]
+    assert counts == [17, 10, 10]
 
 
 def test_the_peak_is_the_most_held_at_once():

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tools import comparison, fuzz, sweep_ops
+from tools.plant_faults import ROOT
+from tools.planted_faults import FAULTS
 
 
 @pytest.fixture
@@ -45,3 +47,9 @@ def test_the_fuzzer_cuts_a_fault_down_to_a_script(wrong_products, monkeypatch, c
     assert smallest.script() in capsys.readouterr().out
     exec(smallest.script(), {})
     assert capsys.readouterr().out == "None\n"  # The script uses real kernels, which are right.
+
+
+@pytest.mark.quick
+def test_every_planted_fault_still_has_its_place():
+    places = {f.name: (ROOT / f.file).read_text().count(f.right) for f in FAULTS}
+    assert {name: count for name, count in places.items() if count != 1} == {}

@@ -1,7 +1,7 @@
 """Compares eager, stock Inductor and this backend. Exits with 1 if our bits ever differ.
 
     python -m tools.benchmark                             # every part
-    python -m tools.benchmark workloads --threads 1 -k norm
+    python -m tools.benchmark layers --threads 1 -k norm
     python -m tools.benchmark --load a/results.json b/results.json
 
 It writes results.json, results.md and speed.svg after every row. The models are downloaded.
@@ -20,9 +20,10 @@ from pathlib import Path
 import torch
 
 from tools.benchmark import chart, compile_time, run_time, table
-from tools.benchmark.jobs import SUITES, jobs_of
+from tools.benchmark.jobs import jobs_of
 from tools.benchmark.results import Results, Row, this_machine
 from tools.benchmark.sides import FROZEN, LABELS
+from tools.benchmark.workloads import SELECTIONS, SUITES
 
 PARTS = (*SUITES, "whole_jobs", "models", "compile", "growth")
 
@@ -98,7 +99,7 @@ def _save(results: Results, folder: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if unknown := [part for part in args.parts if part not in PARTS]:
+    if unknown := [part for part in args.parts if part not in (*PARTS, *SELECTIONS)]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     if args.threads < 1:
         parser.error("--threads must be at least 1")

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 SIDES = ("stock", "ours")
 SUBJECTS = (
-    ("workloads", "rms_norm"),
+    ("layers", "rms_norm"),
     ("models", "distilgpt2_inference"),
     ("models", "minilm_training"),
 )

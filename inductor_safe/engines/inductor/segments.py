@@ -21,8 +21,9 @@ from inductor_safe.decisions import Cause, Reason
 from inductor_safe.forms import Access
 from inductor_safe.forms.needs import Need
 from inductor_safe.forms.variants import Variant, candidates
-from inductor_safe.selection import foreach, writes
+from inductor_safe.selection import writes
 from inductor_safe.selection.choices import Selection, VariantFinder
+from inductor_safe.selection.preparation import prepared
 from inductor_safe.selection.tensors import Tensors, is_aten, schema_of, tensors_in
 
 OFFERS = frozenset({Need.TILES, Need.POSITION, Need.ROWS, Need.COLUMNS})
@@ -41,14 +42,7 @@ def select(
     fuse_lone_ops: bool = False,
 ) -> tuple[Graph, Selection]:
     """A copy of the graph, with a form or a reason for each op."""
-    graph = Graph()
-    graph.output(graph.graph_copy(original, {}))
-    for node in graph.find_nodes(op="call_function", target=operator.getitem):
-        if not node.users:
-            graph.erase_node(node)
-    foreach.expand(graph, Tensors(graph))
-    writes.bypass_results(graph)
-    writes.make_functional(graph, Tensors(graph))
+    graph = prepared(original)
     guess = first_guess or candidates()[0]
     selection = Selection(graph, Tensors(graph), find_variants, guess, OFFERS)
     writes.forward_writes(graph, selection)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +18,9 @@ from inductor_safe.engines.native.lowering.short_axis import written_out
 from inductor_safe.forms.variants import Variant, candidates
 from inductor_safe.ir.expr import Expr, Load, Spread
 from inductor_safe.ir.nest import Kernel, Level, Store, level_below, walk_levels
-from inductor_safe.selection import foreach, writes
+from inductor_safe.selection import writes
 from inductor_safe.selection.choices import Selection, VariantFinder
+from inductor_safe.selection.preparation import prepared
 from inductor_safe.selection.tensors import Tensors
 
 
@@ -55,14 +55,7 @@ def plan_graph(
     first_guess: Variant | None = None,
     fuse_lone_ops: bool = False,
 ) -> Plan:
-    graph = Graph()
-    graph.output(graph.graph_copy(original, {}))
-    for node in graph.find_nodes(op="call_function", target=operator.getitem):
-        if not node.users:
-            graph.erase_node(node)
-    foreach.expand(graph, Tensors(graph))
-    writes.bypass_results(graph)
-    writes.make_functional(graph, Tensors(graph))
+    graph = prepared(original)
 
     def select() -> Inlining:
         selection = Selection(graph, Tensors(graph), find_variants, first_guess or candidates()[0])
