@@ -74,6 +74,7 @@ with required_of_torch():
         BuiltinVariable,
         ConstantVariable,
         ConstDictVariable,
+        GradModeVariable,
         ListIteratorVariable,
         ListVariable,
         PythonModuleVariable,
@@ -89,8 +90,9 @@ with required_of_torch():
         VariableTracker,
         object_protocol,
     )
+    from torch._dynamo.variables import builtin as builtin_variables
     from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
-    from torch._dynamo.variables.builtin import SetAttrBuiltinVariable
+    from torch._dynamo.variables.builtin import GetAttrBuiltinVariable, SetAttrBuiltinVariable
     from torch._dynamo.variables.functions import (
         LocalGeneratorObjectVariable,
         WrapperUserFunctionVariable,
@@ -101,6 +103,7 @@ with required_of_torch():
         AutogradFunctionContextVariable,
         AutogradFunctionVariable,
         RandomVariable,
+        SuperVariable,
     )
     from torch._dynamo.variables.sets import SetVariable
     from torch._functorch import config as functorch_config
@@ -111,6 +114,8 @@ with required_of_torch():
     debug_get_cache_entry_list = eval_frame._debug_get_cache_entry_list
     foreach_lerp_, foreach_pow = torch._foreach_lerp_, torch._foreach_pow
     nonrecursive_disable_code = decorators._nonrecursive_disable_wrapper_code
+    OptimizedModule = eval_frame.OptimizedModule
+    shape_as_tensor = torch._shape_as_tensor
     mark_static_address = torch._dynamo.mark_static_address
     is_make_fx_tracing = torch.nn.modules.activation._is_make_fx_tracing
     # Every spelling that Dynamo answers with True.

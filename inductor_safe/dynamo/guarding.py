@@ -14,6 +14,7 @@ from inductor_safe.compat.dynamo import (
     GuardBuilder,
     LocalSource,
     SkipGuardSource,
+    UserDefinedClassVariable,
     install_guard,
     install_no_tensor_aliasing_guard,
 )
@@ -26,7 +27,8 @@ _IMMUTABLE_TYPE = 1 << 8
 
 def package_of(value: Any) -> str:
     """Where a function or a class was written. `functools.wraps` copies only `__module__`."""
-    home = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None)
+    global_values = {} if isinstance(value, type) else getattr(value, "__globals__", {})
+    home = global_values.get("__name__") or getattr(value, "__module__", None)
     return str(home).partition(".")[0]
 
 
@@ -45,6 +47,16 @@ def is_in_torch(translator: Any) -> bool:
     return str(translator.f_globals.get("__name__")).partition(".")[0] == "torch"
 
 
+def is_in_program(translator: Any) -> bool:
+    package = str(translator.f_globals.get("__name__")).partition(".")[0]
+    return package != "torch" and package not in sys.stdlib_module_names
+
+
+def next_opname(translator: Any) -> str:
+    pointer = translator.instruction_pointer
+    return "" if pointer is None else translator.instructions[pointer].opname
+
+
 def type_of(variable: Any) -> type:
     try:
         return variable.python_type()
@@ -56,6 +68,18 @@ def function_of(variable: Any) -> Any:
     """The function or class behind a callable variable, where there is one."""
     fields = vars(variable.realize())
     return fields.get("fn", fields.get("value", getattr(type(variable.realize()), "_fn", None)))
+
+
+def class_and_name(args: Sequence[Any]) -> tuple[type, str] | None:
+    """From the arguments of `getattr`, if it is asked of a class.
+
+    A refusal must come before Dynamo's lookup, which would answer it by reading the class once.
+    """
+    if len(args) > 1 and isinstance(args[0], UserDefinedClassVariable):
+        return (
+            (args[0].value, args[1].as_python_constant()) if args[1].is_python_constant() else None
+        )
+    return None
 
 
 def can_guard(source: Any) -> bool:

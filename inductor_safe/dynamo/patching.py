@@ -83,6 +83,11 @@ def needs(owner: Any, name: str) -> Patch:
     return Patch("needs", owner, name, lambda: None)
 
 
+def if_present(*patches: Patch) -> list[Patch]:
+    """For narrow faults in code that Dynamo often renames. The probe fails if one is missing."""
+    return [patch for patch in patches if hasattr(patch.owner, patch.name)]
+
+
 def install(patches: Iterable[tuple[str, Patch]]) -> None:
     """Install all of the patches, each given with its entry's name, or raise and install none."""
     by_target: dict[tuple[Any, Any], list[Patch]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """The table. Each module holds one family, and each decorated probe in it is an entry."""
 
 from inductor_safe.dynamo.constructs import (  # noqa: F401
+    classes,
     containers,
     custom_functions,
     exceptions,
@@ -12,6 +13,7 @@ from inductor_safe.dynamo.constructs import (  # noqa: F401
     questions,
     regions,
     rewrites,
+    stand_ins,
     stateful_objects,
     tensor_objects,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -12,6 +13,7 @@ from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
     ConstDictVariable,
+    InstructionTranslatorBase,
     ListVariable,
     SetVariable,
     SideEffects,
@@ -20,6 +22,7 @@ from inductor_safe.compat.dynamo import (
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     guard,
+    is_in_program,
     is_in_torch,
     is_programs,
     type_of,
@@ -29,6 +32,13 @@ from inductor_safe.dynamo.patching import after, around, before, our_translator
 from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
 
 _IGNORE_ORDER = (sorted, set, frozenset, len, min, max, any, all)
+_REBUILD_A_SET = (
+    "remove",
+    "discard",
+    "difference_update",
+    "intersection_update",
+    "symmetric_difference_update",
+)
 _SET_OPCODES = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP", "BINARY_OP")
 
 
@@ -78,6 +88,28 @@ def reordered_entries(wrap: Any) -> Any:
     return list(recent)
 
 
+def _guard_order(_: Any, variable: Any) -> None:
+    is_given = is_in_program(current_translator()) and isinstance(value_at(variable.source), dict)
+    if is_given and len(variable.items) > 1:
+        our_translator.get().output.guard_on_key_order.add(variable.source)
+
+
+def _guard_keywords(variable: Any, builder: Any, value: Any) -> None:
+    if isinstance(value, functools.partial) and len(value.keywords) > 1:
+        builder.tx.output.guard_on_key_order.add(AttrSource(builder.source, "keywords"))
+
+
+@construct(
+    "A dict is copied, unpacked or passed as keywords, and later has its keys in another order.",
+    Remedy.GUARD,
+    after(ConstDictVariable, "install_dict_keys_match_guard", _guard_order),
+    after(VariableBuilder, "_wrap", _guard_keywords),
+)
+def order_of_keys(wrap: Any) -> Any:
+    run = wrap(lambda x, gains: x * next(iter({**gains}.values())))
+    return [run(torch.ones(2), gains) for gains in ({"a": 2, "b": 3}, {"b": 3, "a": 2})]
+
+
 def _keep_bound(variable: Any, builder: Any, value: Any) -> None:
     if type(value) is deque:
         guard(AttrSource(builder.source, "maxlen"), "CONSTANT_MATCH")
@@ -90,11 +122,22 @@ def _refuse_bounded_write(effects: Any, variable: Any) -> None:
         leave_to_python("a write to a deque with a maxlen")
 
 
+def _refuse_lost_bound(_: Any, translator: Any, function: Any, *__: Any) -> None:
+    made = translator.stack[-1]
+    if made.is_realized() and type_of(made) is deque and hasattr(made, "maxlen"):
+        owner = vars(function.realize()).get("obj")  # of a method, such as `copy`
+        bound = made.maxlen.as_python_constant()
+        was_bounded = hasattr(owner, "maxlen") and owner.maxlen.as_python_constant() is not None
+        if bound == 0 or (bound is None and was_bounded):
+            leave_to_python("the `maxlen` of this deque")
+
+
 @construct(
-    "The function appends to a `deque` that has a `maxlen`.",
+    "The function appends to a `deque` that has a `maxlen`, or copies it.",
     Remedy.BREAK,
     after(VariableBuilder, "_wrap", _keep_bound),
     before(SideEffects, "mutation", _refuse_bounded_write),
+    after(InstructionTranslatorBase, "call_function", _refuse_lost_bound),
 )
 def bounded_deques(wrap: Any) -> Any:
     return wrap(lambda q, x: (q.append(3), x * len(q)))(deque([1, 2], maxlen=2), torch.ones(2))
@@ -105,9 +148,18 @@ def _refuse_subclass_write(effects: Any, variable: Any) -> None:
         leave_to_python("a write to a subclass of `set`")
 
 
+def _refuse_own_access(builder: Any, value: Any) -> None:
+    """Dynamo reads the members of these through the subclass's method."""
+    for base, name in ((set, "__iter__"), (frozenset, "__iter__"), (tuple, "__getitem__")):
+        cls = type(value)
+        if issubclass(cls, base) and is_programs(cls) and getattr(cls, name) != getattr(base, name):
+            leave_to_python(f"a subclass of `{base.__name__}` that defines `{name}`")
+
+
 @construct(
     "The function changes an instance of a subclass of `set`. Dynamo drops the change.",
     Remedy.BREAK,
+    before(VariableBuilder, "_wrap", _refuse_own_access),
     before(SideEffects, "mutation", _refuse_subclass_write),
 )
 def set_subclasses(wrap: Any) -> Any:
@@ -151,6 +203,8 @@ def _refuse_extension(variable: Any, translator: Any, name: str, args: Any, *_: 
 def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: Any) -> Any:
     if name == "pop":
         _refuse_order(variable)
+    if name in _REBUILD_A_SET and variable.source and is_in_program(translator):
+        leave_to_python("a removal from a set, which Dynamo builds anew in another order")
     methods: list[str] = notes("set methods", list)
     methods.append(name)
     try:

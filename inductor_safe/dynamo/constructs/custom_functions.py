@@ -14,14 +14,16 @@ from inductor_safe.compat.core import in_function_transform
 from inductor_safe.compat.dynamo import (
     AttrSource,
     AutogradFunctionVariable,
+    GradModeVariable,
     SymNodeVariable,
     TensorVariable,
+    VariableTracker,
     utils,
     wrap_fx_proxy,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import guard, is_programs, source_for
-from inductor_safe.dynamo.patching import before
+from inductor_safe.dynamo.guarding import guard, is_programs, source_for, type_of
+from inductor_safe.dynamo.patching import around, before
 from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
 
 _METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
@@ -75,12 +77,17 @@ def _is_graph_value(variable: Any) -> bool:
     return is_constant and isinstance(variable.as_python_constant(), _CONSTANTS)
 
 
+def _is_differentiated(args: Any, kwargs: Any) -> bool:
+    tensors = (arg for arg in [*args, *kwargs.values()] if isinstance(arg, TensorVariable))
+    needs_gradient = any(tensor.requires_grad is not False for tensor in tensors)
+    return (torch.is_grad_enabled() and needs_gradient) or in_function_transform()
+
+
 def _call_as_written(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     cls = variable.fn_cls
-    needs_gradient = torch.is_grad_enabled() and any(
-        isinstance(arg, TensorVariable) and arg.requires_grad is not False for arg in args
-    )
-    if not is_programs(cls) or not (needs_gradient or in_function_transform()):
+    if is_programs(cls) and any("apply" in vars(c) for c in cls.__mro__ if is_programs(c)):
+        leave_to_python("an `autograd.Function` that has an `apply` of its own")
+    if not is_programs(cls) or not _is_differentiated(args, kwargs):
         return None
     methods = dict(_methods(cls))
     is_closed = all(map(_is_self_contained, methods.values()))
@@ -110,3 +117,41 @@ def custom_derivatives(wrap: Any) -> Any:
         backward = staticmethod(lambda ctx, gradient: gradient)
 
     return wrap(lambda x: torch.func.grad(lambda x: Rounded.apply(x).sum())(x))(torch.ones(2))
+
+
+def _without_gradients(apply: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    if not is_programs(variable.fn_cls) or _is_differentiated(args, kwargs):
+        return apply(variable, translator, args, kwargs)
+    mode = GradModeVariable.create(translator, False)
+    mode.enter(translator)
+
+    def wrapped(output: Any) -> Any:
+        """An argument that `forward` hands back comes out as another tensor."""
+        if not any(
+            isinstance(arg, TensorVariable) and arg.realize() is output.realize() for arg in args
+        ):
+            return output
+        name, operands = ("detach", []) if output.requires_grad else ("view_as", [output])
+        return output.call_method(translator, name, operands, {})
+
+    try:
+        result = apply(variable, translator, args, kwargs)
+        if type_of(result) is tuple:
+            return VariableTracker.build(translator, tuple(map(wrapped, result.items)))
+        return wrapped(result)
+    finally:
+        mode.exit(translator)
+
+
+@construct(
+    "No argument of an `autograd.Function` has a gradient, and Dynamo leaves gradients on inside.",
+    Remedy.TRACE,
+    around(AutogradFunctionVariable, "call_apply", _without_gradients),
+)
+def gradients_inside_forward(wrap: Any) -> Any:
+    weight = torch.ones(2, requires_grad=True)
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * weight)
+
+    return wrap(lambda x: Scaled.apply(x))(torch.ones(2)).requires_grad

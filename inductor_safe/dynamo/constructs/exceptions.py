@@ -45,6 +45,9 @@ _RAISE_ON_VALUES = (
 )
 _RAISE_ON_INTEGERS = ("floordiv", "floor_divide", "mod", "remainder", "fmod", "div")
 _VALUE_ERRORS = (RuntimeError, IndexError, torch.linalg.LinAlgError)
+_RAISE_ON_NUMBERS = ("div", "mod", "pow", "sqrt", "log", "asin", "acos")
+_ARITHMETIC_ERRORS = (ZeroDivisionError, OverflowError, ValueError)
+_NUMBERS = (torch.SymInt, torch.SymFloat)
 
 
 def _is_pythons(error: BaseException) -> bool:
@@ -117,6 +120,16 @@ def _may_raise(target: Any, args: Any) -> bool:
     return any(part in name for part in _RAISE_ON_VALUES)
 
 
+def _errors_of(target: Any, args: Any) -> tuple[type[Exception], ...]:
+    if _may_raise(target, args):
+        return _VALUE_ERRORS
+    nodes = [arg.node for arg in args if isinstance(arg, torch.fx.Proxy)]
+    is_arithmetic = all(isinstance(n.meta.get("example_value"), _NUMBERS) for n in nodes)
+    name = getattr(target, "__name__", "")
+    is_partial = any(part in name for part in _RAISE_ON_NUMBERS)
+    return _ARITHMETIC_ERRORS if nodes and is_arithmetic and is_partial else ()
+
+
 def _handlers(translator: Any) -> Iterator[Any]:
     """The first instruction of each handler around the current one."""
     entry = getattr(translator.current_instruction, "exn_tab_entry", None)
@@ -126,7 +139,7 @@ def _handlers(translator: Any) -> Iterator[Any]:
     yield from (block.target for block in translator.block_stack if block.target is not None)
 
 
-def _catches(translator: Any, handler: Any) -> bool:
+def _catches(translator: Any, handler: Any, errors: tuple[type[Exception], ...]) -> bool:
     """Whether an `except` clause may take an error that values cause. `finally` takes none."""
     start = translator.indexof[handler]
     code = translator.instructions[start + (handler.opname == "PUSH_EXC_INFO") :]
@@ -136,7 +149,7 @@ def _catches(translator: Any, handler: Any) -> bool:
     for instruction in code:
         if instruction.opname in ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"):
             classes = [getattr(builtins, name, Exception) for name in named]
-            if any(issubclass(error, cls) for error in _VALUE_ERRORS for cls in classes):
+            if any(issubclass(error, cls) for error in errors for cls in classes):
                 return True
             named = []
         elif instruction.opname == "RERAISE":
@@ -157,32 +170,47 @@ def _lost_effects() -> list[Limit]:
     return notes("lost effects", list)
 
 
+def _has_effects(output: Any) -> bool:
+    effects = output.side_effects
+    return any(effects.is_modified(v) for v in effects.id_to_variable.values() if v.source)
+
+
 def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
-    if not kind.startswith("call") or not _may_raise(target, args):
+    if not kind.startswith("call") or not (errors := _errors_of(target, args)):
         return
     for caller in callers(current_translator()):
-        if not is_in_torch(caller) and (
-            _is_suppressed(caller) or any(_catches(caller, h) for h in _handlers(caller))
+        handlers = [] if is_in_torch(caller) else list(_handlers(caller))
+        if handlers and (
+            _is_suppressed(caller) or any(_catches(caller, h, errors) for h in handlers)
         ):
             leave_to_python("a call that may raise inside `try`")
+        if handlers and not notes("skipped exits", list):
+            what = (
+                "the graph raised, so what a `finally` or `__exit__` around this line does is lost"
+            )
+            limit = limit_here(what, "Move the `try` or `with` out of the compiled function")
+            notes("skipped exits", list).append(
+                (limit, bool(caller.active_generic_context_managers))
+            )
     if "assert_async" in str(target) and not may_break_graph() and not _lost_effects():
         _lost_effects().append(limit_here("a failed `assert` on a tensor raises no AssertionError"))
-    effects = output.side_effects
-    given = (v for v in effects.id_to_variable.values() if v.source is not None)
-    if not _lost_effects() and any(map(effects.is_modified, given)):
+    if not _lost_effects() and _has_effects(output):
         what = "the graph raised, so the changes that Python made before this line are lost"
         _lost_effects().append(limit_here(what, "Put a graph break before the line"))
 
 
-def _tell_of_lost_effects(compile_graph: Any, *args: Any, **kwargs: Any) -> Any:
-    compiled, lost = compile_graph(*args, **kwargs), _lost_effects()
+def _tell_of_lost_effects(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    compiled, lost = compile_graph(output, *args, **kwargs), _lost_effects()
+    for limit, has_manager in notes("skipped exits", list):
+        if not lost and (has_manager or _has_effects(output)):
+            lost.append(limit)
     if not lost:
         return compiled
 
     def run(*inputs: Any) -> Any:
         try:
             return compiled(*inputs)
-        except _VALUE_ERRORS as error:
+        except (*_VALUE_ERRORS, *_ARITHMETIC_ERRORS) as error:
             if lost and not isinstance(error, InductorSafeError):
                 lost.pop().warn()
             raise

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import types
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +15,19 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     ListIteratorVariable,
     LocalGeneratorObjectVariable,
+    ObservedException,
     VariableTracker,
     convert_frame,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import function_of
-from inductor_safe.dynamo.patching import after, always, before
+from inductor_safe.dynamo.guarding import function_of, next_opname, type_of
+from inductor_safe.dynamo.patching import after, always, around, before, if_present
 from inductor_safe.dynamo.remedies import (
     EarlierCall,
     callers,
     is_converting,
+    leave_frame_to_python,
+    leave_to_python,
     notes,
 )
 
@@ -31,14 +36,29 @@ def _origins() -> dict[int, tuple[Any, EarlierCall]]:
     return notes("origins of iterators", dict)
 
 
+def _running_generator(translator: Any) -> Any:
+    return next((c for c in callers(translator) if c.f_code.co_flags & inspect.CO_GENERATOR), None)
+
+
 def _note_origin(_: Any, translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     made = translator.stack[-1]
     is_generator = type(made) is LocalGeneratorObjectVariable
-    is_lazy = is_generator or (type(made) is ListIteratorVariable and function_of(function) is iter)
-    if is_lazy and id(made) not in _origins():
+    is_over_list = type(made) is ListIteratorVariable and function_of(function) in (iter, reversed)
+    if (is_generator or is_over_list) and id(made) not in _origins():
         _origins()[id(made)] = made, EarlierCall.now("an iterator that outlives a graph")
         if is_generator:
             notes("open generators", dict)[made] = translator.inline_depth
+            maker = _running_generator(translator)
+            notes("made since a yield", dict).setdefault(maker, set()).add(id(made))
+    elif args and any(function_of(function) is lazy for lazy in (map, zip, filter)):
+        lists = [arg.items for arg in args if type_of(arg) is list]
+
+        def note(part: Any) -> None:
+            if type(part) is ListIteratorVariable and any(part.items is own for own in lists):
+                call = EarlierCall.now("an iterator that outlives a graph")
+                _origins().setdefault(id(part), (part, call))
+
+        VariableTracker.visit(note, made)
 
 
 def _refuse_escape(variable: Any, *_: Any) -> None:
@@ -76,6 +96,76 @@ def escaping_generators(wrap: Any) -> Any:
     return state
 
 
+def _note_snapshot(_: Any, translator: Any, function: Any, args: Any, kwargs: Any) -> None:
+    made = translator.stack[-1]
+    if function_of(function) is reversed and type(made) is ListIteratorVariable:
+        container = getattr(args[0], "dv_dict", args[0])  # the dict behind a view
+        if type_of(container) in (list, deque, dict, OrderedDict):
+            _watch(made.items, container)
+
+
+def _note_loop(translator: Any) -> None:
+    queue = translator.stack[-1] if next_opname(translator) == "GET_ITER" else None
+    if queue is not None and type_of(queue) is deque and hasattr(queue, "maxlen"):
+        _watch(queue.items, queue)
+
+
+def _members(container: Any) -> list[Any]:
+    items = container.items
+    return list(items.values() if isinstance(items, dict) else items) if not callable(items) else []
+
+
+def _watch(read: list[Any], container: Any) -> None:
+    """`read` is the list that Dynamo's iterator goes through."""
+    notes("watched", dict)[id(read)] = read, container, _members(container)
+
+
+def _refuse_stale(iterator: Any, *_: Any) -> None:
+    if watched := notes("watched", dict).get(id(iterator.items)):
+        _, container, items = watched
+        if list(map(id, items)) != list(map(id, _members(container))):
+            leave_frame_to_python("a change to a container that is being gone through")
+
+
+def _refuse_draining(iterator: Any, *_: Any) -> None:
+    _refuse_stale(iterator)
+    if iterator.source:
+        leave_to_python("the end of an iterator that the function was given")
+
+
+@construct(
+    "A list changes while it is read in reverse, or an iterator that was passed in is used up.",
+    Remedy.BREAK,
+    after(InstructionTranslatorBase, "call_function", _note_snapshot),
+    before(InstructionTranslatorBase, "step", _note_loop),
+    *if_present(before(ListIteratorVariable, "tp_iternext_impl", _refuse_stale)),
+    before(ListIteratorVariable, "unpack_var_sequence", _refuse_draining),
+)
+def iterators_over_copies(wrap: Any) -> Any:
+    rest = iter((1, 2))
+    return wrap(lambda x, rest: x * len([*rest]))(torch.ones(2), rest), list(rest)
+
+
+def _refuse_stray_stop(advance: Any, generator: Any, *args: Any) -> Any:
+    try:
+        return advance(generator, *args)
+    except ObservedException as error:
+        last = generator.inline_tracer.current_instruction.opname
+        is_stray = "StopIteration" in type(error).__name__ and last.startswith(("CALL", "RAISE"))
+        if is_stray and "polyfills" not in generator.get_filename():
+            leave_frame_to_python("a `StopIteration` inside a generator")
+        raise
+
+
+@construct(
+    "A `StopIteration` rises inside a generator. Python turns it into a `RuntimeError`.",
+    Remedy.BREAK,
+    *if_present(around(LocalGeneratorObjectVariable, "tp_iternext_impl", _refuse_stray_stop)),
+)
+def stray_stops(wrap: Any) -> Any:
+    return wrap(lambda x, rows: x + sum(next(iter(row)) for row in rows))(torch.ones(2), [[1], []])
+
+
 def _is_in_try(generator: Any) -> bool:
     inner = generator.inline_tracer
     if inner.generator_exhausted or not inner.instruction_pointer:
@@ -111,6 +201,9 @@ def _close_unreachable(translator: Any, roots: list[Any]) -> None:
     depths: dict[Any, int] = notes("open generators", dict)
     # In a deeper call, one of Dynamo's own builtins may be holding it.
     due = [g for g, depth in depths.items() if translator.inline_depth <= depth and _is_in_try(g)]
+    # Dynamo links a generator's frame to its maker, so those that resumed it cannot be searched.
+    if due and (running := _running_generator(translator)):
+        due = [g for g in due if id(g) in notes("made since a yield", dict).get(running, ())]
     alive = _reachable(roots, translator.output.side_effects) if due else set()
     for generator in due:
         depths[generator] = translator.inline_depth
@@ -120,7 +213,11 @@ def _close_unreachable(translator: Any, roots: list[Any]) -> None:
 
 
 def _close_after_step(goes_on: bool, translator: Any) -> None:
-    if goes_on and notes("open generators", dict):
+    if not notes("open generators", dict):
+        return
+    if translator.current_instruction.opname.startswith("YIELD"):
+        notes("made since a yield", dict).pop(translator, None)
+    elif goes_on:
         frames = [(caller.stack, caller.symbolic_locals) for caller in callers(translator)]
         _close_unreachable(translator, frames)
 

@@ -16,8 +16,12 @@ from inductor_safe.compat.dynamo import (
     OutputGraph,
     PythonModuleVariable,
     SideEffects,
+    TensorVariable,
+    UserDefinedObjectVariable,
     UserFunctionVariable,
     VariableBuilder,
+    builtin_variables,
+    object_protocol,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
@@ -28,15 +32,22 @@ from inductor_safe.dynamo.guarding import (
     guard_same,
     is_in_torch,
     is_programs,
+    next_opname,
+    type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import GETATTR, after, before, our_translator
+from inductor_safe.dynamo.patching import GETATTR, after, before, if_present, our_translator
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTAINERS = (dict, list, set, tuple)
 _DICTS_OF_MODULES = ("_parameters", "_buffers", "_modules")
 # Other guards fix these by value or by address.
 _FIXED = (Tensor, type, types.ModuleType, types.CellType, str, int, float, type(None))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Dynamo keeps tensors apart, but not parameters."""
+    return isinstance(value, _FIXED) and not issubclass(type(value), nn.Parameter)
 
 
 def _guard_second_name(builder: Any, value: Any) -> None:
@@ -53,7 +64,7 @@ def _guard_apart(_: Any, output: Any, *__: Any, **___: Any) -> None:
     sources: dict[type, list[Any]] = defaultdict(list)
     written = set()
     for value in {id(value): value for value in effects.keepalive}.values():
-        if value in effects and not isinstance(value, _FIXED):
+        if value in effects and not _is_fixed(value):
             variable = effects[value]
             is_written = effects.is_modified(variable)
             # A call's own `**kwargs` has no second name, and hardly ever has a module's own dict.
@@ -66,7 +77,7 @@ def _guard_apart(_: Any, output: Any, *__: Any, **___: Any) -> None:
                     written.add(type(value))
     for kind, found in sources.items():
         # Other objects are compared and hashed by their addresses, even if nothing is written.
-        is_only_read = kind not in written and issubclass(kind, (*_CONTAINERS, nn.Module))
+        is_only_read = kind not in written and issubclass(kind, (*_CONTAINERS, nn.Module, Tensor))
         if len(found) > 1 and not is_only_read:
             guard_distinct(found)
 
@@ -87,15 +98,25 @@ def shared_objects(wrap: Any) -> Any:
     return run([], [], torch.ones(2)), run(both, both, torch.ones(2))
 
 
+def _note_view(variable: Any, builder: Any, value: Any) -> None:
+    if type(value) is type({}.keys()):
+        notes("views", list).append(value)
+
+
 def _refuse_shared_entries(output: Any, *_: Any, **__: Any) -> None:
     effects, root = output.side_effects, our_translator.get()
     given = [value for value in effects.keepalive if value in effects and effects[value].source]
-    owners = {
-        id(object.__getattribute__(v, "__dict__")): effects[v]
-        for v in given
-        if type(v).__dictoffset__ and not isinstance(v, _FIXED)
-    }
-    for entries in (value for value in given if type(value) is dict):
+    owners: dict[int, Any] = {}
+    for value in (v for v in given if type(v).__dictoffset__ and not isinstance(v, _FIXED)):
+        owner = effects[value]
+        first = owners.setdefault(id(object.__getattribute__(value, "__dict__")), owner)
+        if first is not owner and (effects.is_modified(first) or effects.is_modified(owner)):
+            leave_frame_to_python("a write to one of two objects that share their attributes")
+    if notes("views", list) and any(
+        isinstance(value, dict) and effects.is_modified(effects[value]) for value in given
+    ):
+        leave_frame_to_python("a write to a dict whose `keys()` the function may be given")
+    for entries in (value for value in given if isinstance(value, dict)):
         if entries is root.f_globals:
             is_owner_written = bool(root.symbolic_globals)
         elif id(entries) in owners:
@@ -109,6 +130,7 @@ def _refuse_shared_entries(output: Any, *_: Any, **__: Any) -> None:
 @construct(
     "An object's attributes, or the globals, are also reached as a dict, and one is written.",
     Remedy.BREAK,
+    after(VariableBuilder, "_wrap", _note_view),
     before(OutputGraph, "compile_subgraph", _refuse_shared_entries),
 )
 def attributes_as_dicts(wrap: Any) -> Any:
@@ -121,15 +143,26 @@ def attributes_as_dicts(wrap: Any) -> Any:
 
 
 def _guard_comparison(translator: Any) -> None:
-    pointer = translator.instruction_pointer
-    if pointer is None or translator.instructions[pointer].opname != "IS_OP":
-        return
-    sources = [operand.source for operand in translator.stack[-2:]]
-    if is_in_torch(translator) or not all(map(can_guard, sources)):
+    if next_opname(translator) == "IS_OP" and not is_in_torch(translator):
+        _refuse_copied_tuple(*translator.stack[-2:])
+        _guard_identity(*translator.stack[-2:])
+
+
+def _refuse_copied_tuple(left: Any, right: Any) -> None:
+    """Python hands a tuple back where a list would be copied. Dynamo copies both."""
+    is_known = left.is_realized() and right.is_realized() and not (left.source and right.source)
+    are_tuples = is_known and left is not right and type_of(left) is type_of(right) is tuple
+    if are_tuples and list(map(id, left.items)) == list(map(id, right.items)):
+        leave_to_python("`is` between a tuple and its copy")
+
+
+def _guard_identity(*operands: Any) -> None:
+    sources = [operand.source for operand in operands]
+    if not all(map(can_guard, sources)):
         return
     left, right = map(value_at, sources)
     is_bound = isinstance(left, types.MethodType | types.BuiltinMethodType)
-    if left is UNKNOWN or type(left) is not type(right) or is_bound or isinstance(left, _FIXED):
+    if left is UNKNOWN or type(left) is not type(right) or is_bound or _is_fixed(left):
         return
     if left is right:
         guard_same(*sources)
@@ -141,11 +174,38 @@ def _guard_comparison(translator: Any) -> None:
     "`is` compares two objects, and later one name is bound to the other's object.",
     Remedy.GUARD,
     before(InstructionTranslatorBase, "step", _guard_comparison),
+    *if_present(before(object_protocol, "vt_identity_compare", _guard_identity)),
+    *if_present(before(builtin_variables, "vt_identity_compare", _guard_identity)),
     report="pytorch#196173",
 )
 def identity_tests(wrap: Any) -> Any:
     run, one = wrap(lambda a, b, x: x + (a is b)), list[int]()
     return run([], [], torch.ones(2)), run(one, one, torch.ones(2))
+
+
+def _note_hashed(variable: Any, *_: Any) -> None:
+    if isinstance(value := value_at(variable.source), nn.Module | nn.Parameter):
+        notes("hashed", dict).setdefault(id(value), variable.source)
+
+
+def _guard_hashed(*_: Any, **__: Any) -> None:
+    if len(sources := list(notes("hashed", dict).values())) > 1:
+        guard_distinct(sources)
+
+
+@construct(
+    "Layers or weights are put in a set, as `parameters()` does, and later two of them are tied.",
+    Remedy.GUARD,
+    *if_present(before(UserDefinedObjectVariable, "hash_impl", _note_hashed)),
+    *if_present(before(TensorVariable, "hash_impl", _note_hashed)),
+    after(OutputGraph, "compile_subgraph", _guard_hashed),
+)
+def tied_weights(wrap: Any) -> Any:
+    model = nn.Sequential(nn.PReLU(), nn.PReLU())
+    run = wrap(lambda x: x + sum(model.parameters()))
+    run(torch.ones(2))
+    model[1].weight = model[0].weight
+    return run(torch.ones(2))
 
 
 def _note_cells(_: Any, variable: Any, *__: Any) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import sys
 import types
+import uuid
 from typing import Any
 from unittest import mock
 
@@ -12,13 +15,18 @@ from torch import nn
 
 from inductor_safe.compat.dynamo import (
     AttrSource,
+    BuiltinVariable,
     DictGetItemSource,
+    GetAttrBuiltinVariable,
     InliningInstructionTranslator,
     InstructionTranslator,
     InstructionTranslatorBase,
+    OptimizedModule,
     PythonModuleVariable,
     SkipGuardSource,
+    SuperVariable,
     TypeDictSource,
+    UnspecializedNNModuleVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
@@ -27,8 +35,10 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
+    class_and_name,
     guard,
     guard_that,
+    is_in_program,
     is_in_torch,
     is_programs,
     source_for,
@@ -44,22 +54,57 @@ _DESCRIPTORS = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 # Python asks for these without naming them, and Dynamo only looks whether the class has them.
-_IMPLICIT = ("__bool__", "__len__", "__eq__", "__getattr__", "__setattr__", "__call__")
+_IMPLICIT = (
+    "__bool__",
+    "__len__",
+    "__eq__",
+    "__getattr__",
+    "__setattr__",
+    "__call__",
+    "__contains__",
+    "__iter__",
+)
+
+
+def _moves(hooks: Any) -> list[int]:
+    """`move_to_end` leaves the underlying dict, whose order Dynamo guards, as it was."""
+    return [*map(list(dict.keys(hooks)).index, hooks)]
+
+
+def _guard_hook_order(source: Any, name: str, moves: list[int]) -> None:
+    text = f"{source.name}.{name} keeps its order"
+    guard_that(source, lambda found: _moves(getattr(found, name, {})) == moves, text)
 
 
 def _guard_hooks(variable: Any, builder: Any, value: Any) -> None:
-    if not isinstance(value, nn.Module):
+    value = getattr(variable, "value", None) if type(value) is OptimizedModule else value
+    if not isinstance(value, nn.Module) or not variable.source:
         return
+    for name in (name for name in _HOOKS if name in vars(value)):
+        guard(AttrSource(variable.source, name), "SEQUENCE_LENGTH")
+        if len(hooks := vars(value)[name]) > 1 and value_at(variable.source) is value:
+            _guard_hook_order(variable.source, name, _moves(hooks))
+
+
+def _check_wrapper(builder: Any, value: Any) -> None:
+    """Dynamo goes straight to the module inside what `torch.compile` returned."""
+    for name in _HOOKS if type(value) is OptimizedModule else ():
+        guard(AttrSource(builder.source, name), "SEQUENCE_LENGTH")
+        if vars(value).get(name):
+            leave_to_python("the hooks on a compiled module that another compiled function calls")
+
+
+def _guard_global_hooks(*_: Any) -> None:
     for name in _HOOKS:
-        if variable.source and name in vars(value):
-            guard(AttrSource(variable.source, name), "SEQUENCE_LENGTH")
         guard(AttrSource(source_for(nn.modules.module), f"_global{name}"), "SEQUENCE_LENGTH")
 
 
 @construct(
     "A hook is put on a module that had none, or on all modules, after the first call.",
     Remedy.GUARD,
+    before(VariableBuilder, "_wrap", _check_wrapper),
     after(VariableBuilder, "_wrap", _guard_hooks),
+    before(UnspecializedNNModuleVariable, "call_function", _guard_global_hooks),
     report="pytorch#117758",
 )
 def module_hooks(wrap: Any) -> Any:
@@ -70,18 +115,24 @@ def module_hooks(wrap: Any) -> Any:
     return run(torch.ones(2))
 
 
-def _guard_classes(cls: type, name: str) -> Any:
+def _is_layer(cls: type) -> bool:
+    return issubclass(cls, nn.Module) and cls is not nn.Module
+
+
+def _guard_classes(cls: type, name: str, start: int = 0) -> Any:
     """Guard the way along which Python looks for `name`. Returns what the function set there."""
     output = our_translator.get().output
     effects = output.side_effects
-    for owner in cls.__mro__:
+    # Programs patch the methods of torch's layers too.
+    is_method = isinstance(inspect.getattr_static(cls, name, None), types.FunctionType)
+    for owner in cls.__mro__[start:]:
         if owner in effects and effects.has_pending_mutation_of_attr(effects[owner], name):
             pending = effects.load_attr(effects[owner], name)
             if hasattr(type_of(pending), "__get__"):
                 leave_to_python("a method that the function has set on a class")
             return pending
         is_here = name in vars(owner)
-        if is_programs(owner):
+        if is_programs(owner) or (is_method and _is_layer(owner)):
             entries = TypeDictSource(source_for(owner))
             if not is_here:
                 guard(entries, "DICT_NOT_CONTAINS", key=name)
@@ -122,6 +173,34 @@ def _guard_class_lookup(variable: Any, translator: Any, name: str, *_: Any, **__
     return _guard_classes(variable.value, name)
 
 
+def _refuse_new_method(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    if asked := class_and_name(args):
+        _guard_classes(*asked)
+
+
+def _guard_forward(variable: Any, *_: Any) -> None:
+    _guard_classes(type(variable.value), "forward")
+
+
+def _guard_inherited(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    if not variable.typevar.is_python_constant():
+        leave_to_python("`super()` in a class that Dynamo treats specially")
+    elif variable.objvar is not None:
+        cls, own = type_of(variable.objvar), variable.typevar.as_python_constant()
+        cls = variable.objvar.value if issubclass(cls, type) else cls
+        if own in cls.__mro__:
+            _guard_classes(cls, name, cls.__mro__.index(own) + 1)
+
+
+def _guard_operator(_: Any, builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    if getattr(builtin.fn, "__module__", None) == "_operator":
+        name = builtin.fn.__name__.rstrip("_")
+        for operand in (arg for arg in args if arg.is_realized()):
+            for method in (f"__{name}__", f"__r{name}__"):
+                if isinstance(operand, UserDefinedObjectVariable):
+                    _guard_classes(type(operand.value), method)
+
+
 def _guard_implicit_methods(variable: Any, builder: Any, value: Any) -> None:
     if isinstance(variable, UserDefinedObjectVariable):
         for name in _IMPLICIT:
@@ -142,6 +221,11 @@ def _forget_slots(run: Any, translator: Any) -> Any:
     before(UserDefinedObjectVariable, GETATTR, _guard_lookup),
     before(UserDefinedObjectVariable, "_maybe_get_baseclass_method", _guard_method),
     before(UserDefinedClassVariable, GETATTR, _guard_class_lookup),
+    before(GetAttrBuiltinVariable, "call_function", _refuse_new_method),
+    before(UnspecializedNNModuleVariable, "call_function", _guard_forward),
+    before(SuperVariable, GETATTR, _guard_inherited),
+    before(SuperVariable, "call_method", _guard_inherited),
+    after(BuiltinVariable, "call_function", _guard_operator),
     after(VariableBuilder, "_wrap", _guard_implicit_methods),
     around(InstructionTranslator, "run", _forget_slots),
     report="pytorch#197859",
@@ -188,6 +272,34 @@ def new_names(wrap: Any) -> Any:
     run(torch.ones(2))
     vars(options)["shift"] = True
     return run(torch.ones(2))
+
+
+def _guard_import(goes_on: bool, translator: Any) -> None:
+    if not goes_on or translator.current_instruction.opname != "IMPORT_NAME":
+        return
+    name, module = translator.current_instruction.argval, translator.stack[-1]
+    is_programs_own = name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)
+    if is_in_program(translator) and is_programs_own and name in sys.modules:
+        if value_at(module.source) is not module.value:  # Dynamo keeps the first that it saw.
+            leave_to_python("the import of a module that was exchanged")
+        guard(DictGetItemSource(source_for(sys.modules), name), "ID_MATCH")
+
+
+@construct(
+    "The function imports a module, and `sys.modules` comes to hold another by that name.",
+    Remedy.GUARD,
+    after(InstructionTranslatorBase, "step", _guard_import),
+)
+def exchanged_modules(wrap: Any) -> Any:
+    name, space = f"probe_{uuid.uuid4().hex}", dict[str, Any]()
+    exec(f"def run(x):\n  import {name}\n  return x * {name}.gain", space)
+    run, results = wrap(space["run"]), []
+    for gain in (2, 5):
+        sys.modules[name] = types.ModuleType(name)
+        vars(sys.modules[name])["gain"] = gain
+        results.append(run(torch.ones(2)))
+    del sys.modules[name]
+    return results
 
 
 def _guard_code(variable: Any, parent: Any, args: Any, kwargs: Any) -> Any:

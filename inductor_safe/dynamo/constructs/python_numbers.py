@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node, Proxy
 
+from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
@@ -146,10 +147,23 @@ def _signs_of_zeros(value: Any) -> list[float]:
     return []
 
 
+def _kinds(value: Any) -> Any:
+    return [_kinds(item) for item in value] if type(value) is tuple else type(value)
+
+
 def _guard_signs(equals_match: Any, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
     equals_match(builder, guard, *args, **kwargs)
     if not is_ours(getattr(builder.check_fn_manager.output_graph, "compiler_fn", None)):
         return
+    # The tuples of torch's own layers hold sizes, and there are too many to afford this.
+    if type(items := builder.get(guard)) is tuple and "BUILTIN" not in guard.source.name:
+        kinds = _kinds(items)
+        if any(isinstance(leaf, int | float) for leaf in tree_leaves(items)):
+            builder.get_guard_manager(guard).add_lambda_guard(
+                lambda value: _kinds(value) == kinds,
+                [f"the items of {guard.name} keep their types"],
+                guard.user_stack,
+            )
     if signs := _signs_of_zeros(builder.get(guard)):
         builder.get_guard_manager(guard).add_lambda_guard(
             lambda value: _signs_of_zeros(value) == signs,
@@ -159,7 +173,7 @@ def _guard_signs(equals_match: Any, builder: Any, guard: Any, *args: Any, **kwar
 
 
 @construct(
-    "A constant 0.0 becomes -0.0, which Dynamo's guard takes for the same.",
+    "A constant 0.0 becomes -0.0, or a 1 in a tuple 1.0. Dynamo's guard takes them for the same.",
     Remedy.GUARD,
     always(GuardBuilder, "EQUALS_MATCH", _guard_signs),
 )

@@ -32,6 +32,7 @@ from inductor_safe.dynamo.guarding import (
     function_of,
     guard_together,
     is_in_torch,
+    next_opname,
     value_at,
 )
 from inductor_safe.dynamo.patching import HANDLERS, always, before, is_ours
@@ -101,8 +102,7 @@ def _repeatable(condition: Node) -> tuple[GraphModule, list[Any]] | None:
 
 def _guard_branch(translator: Any) -> None:
     """Where the graph may not break, eager's branch on a tensor is decided by a guard."""
-    pointer = translator.instruction_pointer
-    name = "" if pointer is None else translator.instructions[pointer].opname
+    name = next_opname(translator)
     is_jump = name.startswith("POP_JUMP") and name.endswith(("IF_TRUE", "IF_FALSE"))
     if not is_jump or not isinstance(translator.stack[-1], TensorVariable) or may_break_graph():
         return

@@ -190,6 +190,32 @@ def cached_functions(wrap: Any) -> Any:
     return run(torch.ones(2)), run(torch.ones(2))
 
 
+def _refuse_effects(has_attribute: Any, *args: Any) -> Any:
+    earlier = _writes()[0]
+    answer = has_attribute(*args)
+    if _writes()[0] != earlier:
+        leave_to_python("`hasattr` of an attribute whose lookup has effects")
+    return answer
+
+
+@construct(
+    "`hasattr`, or `getattr` with a default, meets a property with effects. A guard repeats them.",
+    Remedy.BREAK,
+    around(UserDefinedObjectVariable, "call_obj_hasattr", _refuse_effects),
+)
+def lookups_with_effects(wrap: Any) -> Any:
+    class Counted:
+        reads = 0
+
+        @property
+        def gain(self) -> int:
+            self.reads += 1
+            return 2
+
+    counted = Counted()
+    return wrap(lambda x: x * getattr(counted, "gain", 1))(torch.ones(2)), counted.reads
+
+
 def _guard_constant_result(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     if not variable.is_constant or not is_programs(function := variable.fn):
         return None

@@ -7,15 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from inductor_safe.compat.core import storage_address, tree_leaves
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
+    ConstantVariable,
+    InstructionTranslatorBase,
     OutputGraph,
     SetAttrBuiltinVariable,
+    SideEffects,
     TensorVariable,
     UserDefinedClassVariable,
     count_function_modes,
@@ -24,11 +27,25 @@ from inductor_safe.compat.dynamo import (
     push_function_mode,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import is_programs, type_of
-from inductor_safe.dynamo.patching import around, before
-from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
+from inductor_safe.dynamo.guarding import (
+    guard_that,
+    is_in_program,
+    is_programs,
+    next_opname,
+    type_of,
+    value_at,
+)
+from inductor_safe.dynamo.patching import GETATTR, around, before
+from inductor_safe.dynamo.remedies import (
+    current_translator,
+    leave_to_python,
+    may_break_graph,
+    notes,
+)
 
 _LAYOUT_QUESTIONS = ("is_contiguous", "stride", "dim_order")
+# Dynamo's guard on a tensor covers none of these.
+_HISTORY = ("is_leaf", "retains_grad", "output_nr", "grad_fn", "_base")
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
@@ -81,10 +98,20 @@ def _refuse_layout(variable: Any, translator: Any, name: str, *_: Any, **__: Any
         leave_to_python("the strides of a tensor that the function has computed")
 
 
+def _refuse_sameness(translator: Any) -> None:
+    """`y.contiguous() is y` is one more such question."""
+    operands = translator.stack[-2:] if next_opname(translator) == "IS_OP" else []
+    if operands and all(type(operand) is TensorVariable for operand in operands):
+        for result, base in (operands, operands[::-1]):
+            if result.as_proxy().node.target == "contiguous":
+                _refuse_layout(base, translator, "is_contiguous")
+
+
 @construct(
     "The function asks for the strides of a result, which a fake kernel may have guessed wrong.",
     Remedy.BREAK,
     before(TensorVariable, "call_method", _refuse_layout),
+    before(InstructionTranslatorBase, "step", _refuse_sameness),
     report="pytorch#198364",
 )
 def guessed_strides(wrap: Any) -> Any:
@@ -92,10 +119,127 @@ def guessed_strides(wrap: Any) -> Any:
     return run(torch.ones(4, 4).T, torch.ones(4, 4))
 
 
+def _refresh(variable: Any, *_: Any, **__: Any) -> None:
+    fake = variable.as_proxy().node.meta.get("example_value")
+    if not isinstance(fake, Tensor) or fake.layout != torch.strided or fake.is_nested:
+        return
+    variable.requires_grad, variable.ndim = fake.requires_grad, fake.ndim
+    variable.has_grad_fn |= fake.requires_grad and not fake.is_leaf
+    if variable.valid_size():
+        layout = (*fake.shape, *fake.stride())
+        if str(layout) != str((*variable.size, *variable.stride)):  # `==` would guard symbols
+            now = TensorVariable.specialize(fake)
+            vars(variable).update(
+                {key: now.get(key) for key in ("_size", "stride", "is_contiguous")}
+            )
+
+
+def _refresh_arguments(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
+    for arg in [*args, *kwargs.values()]:
+        if type(arg) is TensorVariable:
+            _refresh(arg)
+
+
+@construct(
+    "An op such as `unsqueeze_`, or a write through a view, changes a tensor's shape or "
+    "`requires_grad`. Dynamo answers as before.",
+    Remedy.TRACE,
+    before(TensorVariable, GETATTR, _refresh),
+    before(TensorVariable, "call_method", _refresh),
+    before(TensorVariable, "unpack_var_sequence", _refresh),
+    before(InstructionTranslatorBase, "call_function", _refresh_arguments),
+)
+def stale_properties(wrap: Any) -> Any:
+    return wrap(lambda x: (y := x + 1, y.unsqueeze_(0), y.dim()))(torch.ones(2))
+
+
+def _unbind(variable: Any, translator: Any, *_: Any, **__: Any) -> Any:
+    if type(variable) is TensorVariable and variable.requires_grad and variable.ndim:
+        return list(variable.call_method(translator, "unbind", [], {}).items)
+    return None
+
+
+@construct(
+    "A tensor is unpacked or looped over. Dynamo indexes each row, so their gradients are added.",
+    Remedy.TRACE,
+    before(TensorVariable, "unpack_var_sequence", _unbind),
+)
+def rows_of_tensors(wrap: Any) -> Any:
+    x = torch.ones(2, requires_grad=True)
+    return torch.autograd.grad(wrap(lambda x: sum(row * -0.0 for row in x))(x), x)
+
+
+def _guard_history(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
+    if name not in _HISTORY or type(real := value_at(variable.source)) not in (
+        Tensor,
+        nn.Parameter,
+    ):
+        return None
+
+    def answer(tensor: Any) -> Any:
+        found = getattr(tensor, name)
+        return found if isinstance(found, int) else found is None
+
+    expected = answer(real)
+    text = f"{variable.source.name}.{name} is as it was"
+    guard_that(
+        variable.source, lambda found: isinstance(found, Tensor) and answer(found) == expected, text
+    )
+    return ConstantVariable.create(expected) if name == "retains_grad" else None
+
+
+@construct(
+    "The function asks whether an input is a leaf, is a view, or retains its gradient.",
+    Remedy.GUARD,
+    before(TensorVariable, GETATTR, _guard_history),
+)
+def history_of_inputs(wrap: Any) -> Any:
+    run, leaf = wrap(lambda x: x + x.is_leaf), torch.ones(2, requires_grad=True)
+    return run(leaf), run(leaf * 1)
+
+
+def _refuse_second_name(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    fake = variable.as_proxy().node.meta.get("example_value")
+    for other in notes("tensors with attributes", dict).get(name, ()):
+        if other is not variable and other.as_proxy().node.meta.get("example_value") is fake:
+            leave_to_python("an attribute of a tensor that has two names")
+
+
+def _note_attribute(effects: Any, item: Any, name: str, *_: Any, **__: Any) -> None:
+    if isinstance(item, TensorVariable):
+        node = item.as_proxy().node
+        fake = node.meta.get("example_value")
+        is_alias = any(
+            earlier.meta.get("example_value") is fake for earlier in node.all_input_nodes
+        )
+        if is_alias and type_of(item) is Tensor and is_in_program(current_translator()):
+            leave_to_python("an attribute of a tensor that has two names")
+        notes("tensors with attributes", dict).setdefault(name, []).append(item.realize())
+
+
+@construct(
+    "An attribute is set on a tensor, and read from what an op such as `add_` gave back.",
+    Remedy.BREAK,
+    before(SideEffects, "store_attr", _note_attribute),
+    before(TensorVariable, GETATTR, _refuse_second_name),
+)
+def attributes_of_tensors(wrap: Any) -> Any:
+    def tag(x: Any) -> Any:
+        y = x + 1
+        y.add_(1).gain = 3
+        return y * getattr(y, "gain", 1)
+
+    return wrap(tag)(torch.ones(2))
+
+
 def _refuse_data(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
     is_named = len(args) == 3 and args[1].is_python_constant()
     if is_named and isinstance(args[0], TensorVariable) and args[1].as_python_constant() == "data":
         leave_to_python("an assignment to a tensor's `data`")
+    if is_named and args[1].as_python_constant() == "grad" and may_break_graph():
+        tensors = [arg for arg in args[::2] if isinstance(arg, TensorVariable)]
+        if len({(t.dtype, str(_fakes(t.as_proxy().node)[0].shape)) for t in tensors}) > 1:
+            leave_to_python("a `grad` that may not fit its tensor")
 
 
 @construct(
