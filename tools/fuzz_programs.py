@@ -55,6 +55,8 @@ def gen(items):
             yield item
     finally:
         items.append(0)
+def relay(items):
+    for item in items: yield item * 2
 @functools.cache
 def cached(v): return v + g
 @functools.cache
@@ -137,6 +139,20 @@ FAMILIES: dict[str, tuple[list[str], list[str], list[str]]] = {
         ],
         ["cached_list().append(E)", "kept = gen(L)", "kept = gen(L); next(kept)", "kept = iter(L)"],
         ["g = 5", "cached.cache_clear()", "rng.seed(4)", "next(it)"],
+    ),
+    "iterators": (
+        [
+            *("sum(relay(gen(L)))", "next(relay(relay(gen(L))))", "len(L)", "next(reversed(L))"),
+            *(
+                "sum(itertools.islice(itertools.cycle(gen(L)), 5))",
+                "sum(next(gen(L)) for _ in 'ab')",
+            ),
+        ],
+        [
+            *("kept = map(abs, L)", "kept = zip(L, L)", "kept = reversed(L)", "L.append(E)"),
+            "kept = [(L.reverse(), v)[1] for v in reversed(L)]",
+        ],
+        ["la = lb", "L.append(7)", "L[0] = 9"],
     ),
     "numbers": (
         [

@@ -182,6 +182,25 @@ def backend_attribute(wrap, fullgraph=True):
     return wrap(lambda x: gelu(x * 2), fullgraph=fullgraph)(torch.randn(999))
 
 
+@limit("`finally` or `__exit__`", outcome=[], way_out={"inside": False})
+def cleanup_after_an_error(wrap, inside=True):
+    log = []
+
+    def tidily(pick, x, at):
+        try:
+            return pick(x, at)
+        finally:
+            log.append("tidied")
+
+    def pick(x, at):
+        return x[at] + 1
+
+    x, at = torch.ones(3), torch.tensor([5])
+    with pytest.raises(IndexError):
+        wrap(tidily)(pick, x, at) if inside else tidily(wrap(pick), x, at)
+    return log
+
+
 def outcome_of(program, wrap, **arguments):
     torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as warned:

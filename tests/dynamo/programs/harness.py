@@ -30,7 +30,8 @@ def scenario(source=None, *, may_skip_capture=False, **compile_options):
                 actual = observe(program, wrap)
             assert (difference := first_difference(expected, actual)) is None, (difference, source)
             assert heard or may_skip_capture, "no graph was captured"
-            assert not [message for message in caplog.messages if "Dynamo failed" in message]
+            failures = [message for message in caplog.messages if "Dynamo failed" in message]
+            assert not failures, failures
 
         test.__doc__ = program.__doc__
         return test

@@ -58,7 +58,7 @@ def test_abandoned_generator_runs_its_finally_block(wrap):
 @case("pytorch#198064", dynamic=True)
 def test_size_rounded_to_tens_is_rounded():
     def fn(x):
-        return x.sum() / round(len(x), -1)
+        return x.relu() * 2 / round(len(x), -1)
 
     return fn, [(torch.randn(n),) for n in (17, 32)]
 
@@ -66,7 +66,7 @@ def test_size_rounded_to_tens_is_rounded():
 @case("pytorch#197093", dynamic=True)
 def test_size_takes_a_format_specification():
     def fn(x):
-        return x.mean(0), f"batch of {len(x):03d}"
+        return x.relu() * 2, f"batch of {len(x):03d}"
 
     return fn, [(torch.randn(n, 3),) for n in (7, 12)]
 

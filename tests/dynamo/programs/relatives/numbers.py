@@ -1,0 +1,86 @@
+"""Python numbers that change between calls."""
+
+PROGRAMS = {
+    "round_float": """
+        args = (a,) = (0.25,)
+        f = lambda x, a: (x + 1, x * round(a, 1))
+        def change(): globals()['args'] = (0.35,)""",
+    "round_half": """
+        args = (a,) = (0.5,)
+        f = lambda x, a: (x + 1, x * round(a))
+        def change(): globals()['args'] = (2.5,)""",
+    "round_tens": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, x * round(a, -1))
+        def change(): globals()['args'] = (25,)""",
+    "format_call": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, format(a, '04d'))
+        def change(): globals()['args'] = (25,)""",
+    "format_method": """
+        args = (a,) = (0.25,)
+        f = lambda x, a: (x + 1, '{:.2f}'.format(a))
+        def change(): globals()['args'] = (0.375,)""",
+    "format_percent": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, '%03d' % a)
+        def change(): globals()['args'] = (25,)""",
+    "format_conversion": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, f'{a!r:>5}')
+        def change(): globals()['args'] = (25,)""",
+    "format_as_key": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, {'k17': 1, 'k25': 2}[f'k{a}'])
+        def change(): globals()['args'] = (25,)""",
+    "format_compared": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, f'{a}' == '25')
+        def change(): globals()['args'] = (25,)""",
+    "format_width": """
+        args = (a,) = (2,)
+        f = lambda x, a: (x + 1, f'{3:{a}d}')
+        def change(): globals()['args'] = (4,)""",
+    "text": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, str(a) + repr(a))
+        def change(): globals()['args'] = (25,)""",
+    "negative_modulo": """
+        args = (a,) = (17,)
+        f = lambda x, a: (x + 1, x * (a % -3) + a // -4 + divmod(a, 5)[1])
+        def change(): globals()['args'] = (-25,)""",
+    "negative_power": """
+        args = (a,) = (2,)
+        f = lambda x, a: (x + 1, x * a ** -1)
+        def change(): globals()['args'] = (4,)""",
+    "huge_int": """
+        args = (a,) = (2,)
+        f = lambda x, a: (x + 1, a * 2 ** 70 % 7)
+        def change(): globals()['args'] = (5,)""",
+    "division_by_zero": """
+        args = (a,) = (2,)
+        f = lambda x, a: (x + 1, 10 // a if a else 0)
+        def change(): globals()['args'] = (0,)""",
+    "float_is_integer": """
+        args = (a,) = (0.5,)
+        f = lambda x, a: (x + 1, a.is_integer())
+        def change(): globals()['args'] = (2.0,)""",
+    "int_of_float": """
+        args = (a,) = (0.3,)
+        f = lambda x, a: (x + 1, x[: int(a * 10)])
+        def change(): globals()['args'] = (0.5,)""",
+    "nan": """
+        args = (a,) = (0.5,)
+        f = lambda x, a: (x + 1, x * 2 if a != a else x)
+        def change(): globals()['args'] = (math.nan,)""",
+    "type_change": """
+        args = (a,) = (1,)
+        f = lambda x, a: (x + 1, x * a, type(a).__name__)
+        def change(): globals()['args'] = (True,)""",
+    "changing_zero_divisor": """
+        args = (2,)
+        def f(x, a):
+            try: return x * (1 / a)
+            except ZeroDivisionError: return x
+        def call(run): return [run(x, a) for a in (2, 3, 0, 0.5, 0.25, 0.0)]""",
+}

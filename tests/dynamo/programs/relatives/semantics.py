@@ -1,0 +1,90 @@
+"""Python's own semantics, and errors."""
+
+PROGRAMS = {
+    "list_added_in_place": """
+        a = [1]
+        b = Box(k=a)
+        def f(x):
+            b.k += [1]
+            return x * len(a)""",
+    "dict_view_is_live": """
+        def f(x):
+            d = {'a': 1}
+            v = d.values()
+            d['b'] = 2
+            return x * sum(v)""",
+    "returned_view": """
+        d = {'a': 1}
+        f = lambda x: (x + 1, d.keys())
+        finish = lambda y: (d.setdefault(len(d), 1), list(y[1]))""",
+    "equal_keys": "f = lambda x: x * len({1: 0, 1.0: 0, True: 0}) + list({1.0: 0, 1: 0})[0]",
+    "stable_sort": """
+        f = lambda x: x * sorted([(1, 2), (1, 3)], key=lambda p: p[0], reverse=True)[0][1]""",
+    "float_sum": "f = lambda x: x.double() * sum([0.1] * 10) + math.fsum([0.1] * 10)",
+    "late_binding": "f = lambda x: x * sum(g() for g in [lambda: i for i in range(3)])",
+    "finally_returns": """
+        def f(x):
+            try: raise KeyError
+            except KeyError: return x
+            finally: return x * 2""",
+    "single_dispatch": """
+        g = functools.singledispatch(lambda v: 2)
+        f = lambda x: x * g(1)
+        change = lambda: g.register(int, lambda v: 3)""",
+    "effects_in_order": """
+        a = Box(k=0)
+        class W:
+            def __setattr__(self, n, v): log.append((n, a.k))
+        w = W()
+        def f(x):
+            w.p = 1
+            a.k += 1
+            return x + 1""",
+    "function_made_inside": """
+        def f(x):
+            def g(k=len(log)): return k
+            g.tag = 1
+            return x + 1, g
+        finish = lambda y: (y[1](), y[1].tag, y[1].__name__)""",
+    "exception_returned": """
+        def f(x):
+            try: raise KeyError(1) from ValueError(2)
+            except KeyError as e: return x + 1, e
+        finish = lambda y: repr((y[1], y[1].__cause__))""",
+    "index_error_caught": """
+        args = (torch.tensor([1]),)
+        def f(x, at):
+            y = x * 2 + 1
+            try: return y[at]
+            except IndexError: return y
+        def change(): args[0].fill_(9)""",
+    "error_suppressed": """
+        def f(x):
+            y = torch.outer(x, x) - 9
+            with contextlib.suppress(RuntimeError): y = torch.linalg.cholesky(y)
+            return y""",
+    "error_after_effect": """
+        def g(x):
+            log.append(1)
+            raise ValueError(len(log))
+        def f(x):
+            try: g(x)
+            except ValueError as error: return x * error.args[0]""",
+    "tuple_subclass_index": """
+        class T(tuple):
+            def __getitem__(self, i): return 5
+        t = T((1, 2))
+        def f(x):
+            a, b = t
+            return x * t[0] + a""",
+    "outer_exception": """
+        f = lambda x: x + (sys.exc_info()[0] is None)
+        def call(run):
+            try: raise KeyError
+            except KeyError: return run(x)""",
+    "locals_after_break": """
+        def f(x):
+            a = x + 1; b = 2
+            torch._dynamo.graph_break()
+            return a * 2, sorted(locals())""",
+}
