@@ -83,7 +83,8 @@ def _why_exposed(path: Path) -> str | None:
         mode, is_own = status.st_mode, status.st_uid in (os.geteuid(), 0)
         # In a sticky folder such as /tmp, others may add entries but not replace ours.
         is_guarded = is_out_of_reach or stat.S_ISLNK(mode) or (mode & stat.S_ISVTX and step != path)
-        is_open = mode & stat.S_IWOTH or (mode & stat.S_IWGRP and _has_others(status.st_gid))
+        is_shared = mode & stat.S_IWGRP and (_has_others(status.st_gid) or _has_acl(step))
+        is_open = mode & stat.S_IWOTH or is_shared
         if (not is_own or (is_open and not is_guarded)) and not _is_mounted_read_only(step):
             return f"other users can write to {step}" if is_own else f"another user owns {step}"
         is_out_of_reach |= stat.S_ISDIR(mode) and not mode & (stat.S_IXGRP | stat.S_IXOTH)
@@ -98,6 +99,14 @@ def _has_others(group_id: int) -> bool:
     except KeyError:
         return True
     return group.gr_name != user or not set(group.gr_mem) <= {user}
+
+
+def _has_acl(path: Path) -> bool:
+    """With an access list, the group's bits stand for every user whom the list names."""
+    try:
+        return hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(path)
+    except OSError:  # the file system has none
+        return False
 
 
 def _is_mounted_read_only(path: Path) -> bool:

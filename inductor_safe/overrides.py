@@ -25,7 +25,10 @@ _KERNEL = re.compile(
     re.MULTILINE,
 )
 _READ_BY_ATEN = re.compile(r"(TORCH|PYTORCH|ATEN|MKL|ONEDNN|DNNL|IDEEP|OPENBLAS|GLIBC)_|LD_PRELOAD")
-_HARMLESS = re.compile(r".*(LOG|TRACE|DEBUG|VERBOSE|HOME|_DIR|CUDA|NCCL|NVML|_NUM_THREADS)")
+# MKL_VML_DEBUG_CPU_TYPE chooses MKL's routines, and torch's thread count does not show a domain's.
+_HARMLESS = re.compile(
+    r"(?!MKL_.*(CPU_TYPE|DOMAIN)).*(LOG|TRACE|DEBUG|VERBOSE|HOME|_DIR|CUDA|NCCL|NVML|_NUM_THREADS)"
+)
 _NOT_THE_USERS = ("torch", "inductor_safe", "builtins", "types", "typing", "typing_extensions")
 
 
