@@ -22,11 +22,15 @@ from inductor_safe.engines.inductor.segments import select
 
 SELF_CHECK = selfcheck.SelfCheck(InductorBench())
 
+# These only say how to find and try the compiler, and an image without one sets them otherwise.
+_ABOUT_THE_COMPILER = ("cpp.cxx", "cpp.vec_isa_ok")
+
 
 class InductorEngine:
     @functools.cached_property
     def key(self) -> str:
-        options = repr(sorted(inductor_config.save_config_portable().items()))
+        every = inductor_config.save_config_portable().items()
+        options = repr(sorted(pair for pair in every if pair[0] not in _ABOUT_THE_COMPILER))
         return f"inductor {hashlib.sha256(options.encode()).hexdigest()}"
 
     def compile(self, graph: GraphModule, role: Role) -> InductorProgram:

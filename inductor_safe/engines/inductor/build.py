@@ -10,11 +10,13 @@ import contextlib
 import functools
 import hashlib
 import operator
+import os
 import re
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,7 @@ from inductor_safe.compat.inductor import (
     write_source,
 )
 from inductor_safe.compat.stock import inductor_config
+from inductor_safe.decisions import log
 from inductor_safe.engines.libraries import keeping_denormals, note_compiler
 from inductor_safe.engines.native.codegen.toolchain import AVX2_FLAGS, AVX512_FLAGS
 from inductor_safe.errors import BuildError
@@ -52,6 +55,8 @@ EXACT_FLAGS = ("fno-fast-math", "fno-unsafe-math-optimizations", "ffp-contract=o
 # Our vectors are written out, so -O3 only makes the build slower. The instruction set has flags
 # of its own, and with "native" a package would not run on another CPU of the same kind.
 _REPLACED = {"O3": ("O2", "fpeel-loops"), "march=native": (), "Wall": ("w",), "g1": ()}
+# For the same reason: Inductor names these where the CPU has them, and our kernels need none.
+_RARER_INSTRUCTIONS = re.compile(r"-m(amx-\S+|avx512(bf16|fp16|vnni)|avxvnni)\b")
 
 
 class ExactOptions(CppTorchDeviceOptions):
@@ -64,6 +69,8 @@ class ExactOptions(CppTorchDeviceOptions):
         # The headers want more than Inductor names, such as F16C beside AVX-512.
         vectors = {64: AVX512_FLAGS, 32: AVX2_FLAGS}.get(environment.register_bytes(), ())
         flags += [flag.removeprefix("-") for flag in vectors]
+        passed = self.get_passthrough_args()
+        passed[:] = [_RARER_INSTRUCTIONS.sub("", text) for text in passed]
         self.get_include_dirs().append(str(environment.templates_dir()))
         if kwargs.get("include_pytorch") is False:
             # A kernel on its own needs nothing of torch's, and builds in half the time without.
@@ -78,8 +85,14 @@ def with_exact_options(function: Any, **names: Any) -> Callable[..., Any]:
     )
 
 
-@functools.cache
 def _precompile(*args: Any, **kwargs: Any) -> str:
+    if not os.path.exists(_precompiled(*args, **kwargs)):  # a cache was cleaned since
+        _precompiled.cache_clear()
+    return _precompiled(*args, **kwargs)
+
+
+@functools.cache
+def _precompiled(*args: Any, **kwargs: Any) -> str:
     """Precompiled headers are large and slow to make, so they lie where Inductor shares its own."""
     folder = Path(HEADER_FOLDER)
     if cache_folder.why_untrusted(folder):
@@ -130,8 +143,13 @@ class _KeptByUs(CppPythonBindingsCodeCache):
         """Begin to build a library unless it is at hand. The result waits for its function."""
         path = _place_of(arguments)
         if path not in _functions and read_sealed(path) is not None:
-            _functions[path] = getattr(cls._load_library(str(path), path.stem), cls.entry_function)
-            note_compiler()
+            try:
+                library = cls._load_library(str(path), path.stem)
+            except (ImportError, OSError) as error:  # another process may have just removed it
+                log.debug("%s is built again, since it did not load: %s", path, error)
+            else:
+                _functions[path] = getattr(library, cls.entry_function)
+                note_compiler()
         if path in _functions:
             return lambda: _functions[path]
         scratch = tempfile.TemporaryDirectory(prefix="inductor_safe_")
@@ -205,8 +223,18 @@ class WrapperCache(_KeptByUs, CppWrapperCodeCache):
         return cls.start(**arguments)()
 
 
+@functools.cache
+def _builders(_process: int, count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix="inductor_safe build")
+
+
 class ExactCompile(AsyncCompile):
     """What a Python wrapper calls `async_compile`."""
+
+    @classmethod
+    def submit(cls, task: Callable[..., Any]) -> Future[Any]:
+        """A forked child inherits Inductor's own pool without its threads, and would hang on it."""
+        return _builders(os.getpid(), inductor_config.compile_threads or 1).submit(task)
 
     def cpp_pybinding(self, argtypes: Sequence[str], source: str) -> Any:
         return LambdaFuture(KernelCache.start(self.submit, argtypes=argtypes, main_code=source))
