@@ -42,7 +42,20 @@ SAFE_INLINE Bool* own(bool* pointer) { return reinterpret_cast<Bool*>(pointer); 
 SAFE_INLINE const Bool* own(const bool* pointer) { return reinterpret_cast<const Bool*>(pointer); }
 
 // Thrown for a call that a kernel cannot make exact. Whoever catches it runs the ops through ATen.
-inline void decline_call() { throw std::runtime_error("an inductor_safe kernel declined the call"); }
+inline void decline_call(const char* message = "an inductor_safe kernel declined the call") {
+  throw std::runtime_error(message);
+}
+
+inline bool team_flushes_denormals() {
+  thread_count();  // torch sizes a thread's team when it is first asked
+  bool found = false;
+#pragma omp parallel reduction(|| : found)
+  found = flushes_denormals();
+  return found;
+}
+
+// A C++ program may call a package from a parallel loop of its own, where ATen splits nothing.
+inline int64_t eager_team() { return omp_in_parallel() ? 1 : granted_team(aten_grain); }
 
 // Nothing may be thrown inside a parallel region, so the kernel goes on to its end first.
 class Verdict {

@@ -64,7 +64,7 @@ def call_aten(node: Node, args: Any, kwargs: Any, layouts: Sequence[Any]) -> lis
                 layouts[0],
                 args,
                 kwargs=scales,
-                python_kernel_name=f"torch.{name}",
+                python_kernel_name=f"torch.ops.aten.{name}.out",  # `torch.mm` can be replaced
                 cpp_kernel_name=f"at::{name}_out",
                 op_overload=op.overloadpacket.out,
             )

@@ -29,7 +29,7 @@ from inductor_safe.decisions import (
 from inductor_safe.engines.inductor import build
 from inductor_safe.engines.inductor.scripts import Script, ScriptWriter
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
-from inductor_safe.engines.inductor.segments import GraphSegment, cut
+from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut
 from inductor_safe.engines.running import as_event, run_source
 from inductor_safe.selection.choices import Selection
 
@@ -70,7 +70,7 @@ class CompiledSegment:
                     return as_event(self.code.name, self._call, given)
                 return self._call(given)
             except Exception as error:
-                if self.code.writes_to_inputs:
+                if self.code.writes_to_inputs and NOTHING_WRITTEN not in str(error):
                     raise
                 # If the program is to blame, ATen raises again, and at the op where eager does.
                 log.debug("%s gave up: %r", self.code.name, error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from inductor_safe.compat.inductor import (
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.engines.inductor.loops import ScalarLoop, SquareLoop, VectorLoop
 from inductor_safe.engines.inductor.operations import TAKES_INDICES, OpKind
+from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN
 from inductor_safe.engines.templates import filled
 
 # Elements per block: enough to repay a call of a math routine, few enough to stay in L1.
@@ -33,6 +35,7 @@ _BLOCK = 512
 _STRIP = 256
 # Along a loop this short, vectors would be mostly empty.
 _SHORT_LOOP = 4
+_REGION_OPENS = re.compile(r"^( *)#pragma omp parallel\b.*\n *\{\n", re.MULTILINE)
 
 
 def _operations(nodes: Sequence[Any]) -> Iterator[torch.fx.Node]:
@@ -150,15 +153,29 @@ class ExactGroup(KernelGroup):
         self.stack.close()
         if not self.scheduled_nodes:
             return ""
+        first_checks, loops = self._minding_denormals(self.loops_code.getvalue())
         lines = filled(
             "inductor_kernel",
             name=name or str(Placeholder.KERNEL_NAME),
             arguments=", ".join(self.args.cpp_argdefs()[0]),
             routines=[f'static void* const borrowed_{r} = borrow("{r}");' for r in self.routines],
             aliases=[f"auto {old} = {new};" for old, new in self.args.aliases()],
-            loops=self.loops_code.getvalue().splitlines(),
+            first_checks=first_checks,
+            loops=loops.splitlines(),
         )
         return "\n".join(lines) + "\n"
+
+    def _minding_denormals(self, loops: str) -> tuple[list[str], str]:
+        """A thread that was started while denormals were flushed goes on flushing them."""
+        if not V.graph.segment.writes_to_inputs:
+            return [], _REGION_OPENS.sub(
+                r"\g<0>\1    verdict.require(!flushes_denormals());\n", loops
+            )
+        if V.graph.kernels:
+            return [], loops  # the segment's first kernel has asked, while it still could decline
+        more_follow = self.get_num_args() > CppScheduling.MAX_FUSED_KERNEL_ARGS_NUM
+        who = "team_" if more_follow or _REGION_OPENS.search(loops) else ""
+        return [f'if ({who}flushes_denormals()) decline_call("{NOTHING_WRITTEN}");'], loops
 
 
 class ExactScheduling(CppScheduling):

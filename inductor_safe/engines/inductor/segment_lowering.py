@@ -48,6 +48,9 @@ FIXED_OPTIONS = {
     "memory_planning": False,  # the outputs would share one storage
     "graph_partition": False,
     "combo_kernels": False,
+    "_pre_fusion_custom_pass": None,
+    "_post_fusion_custom_pass": None,
+    "aot_inductor.allow_stack_allocation": False,
     "benchmark_fusion": False,
     "benchmark_harness": False,
     "cpp_wrapper_build_separate": True,  # kernels and wrapper have different headers

@@ -28,6 +28,9 @@ from inductor_safe.selection.tensors import Tensors, is_aten, schema_of, tensors
 
 OFFERS = frozenset({Need.TILES, Need.POSITION, Need.ROWS, Need.COLUMNS})
 
+# The one failure after which ATen may run a segment that writes to its inputs.
+NOTHING_WRITTEN = "an inductor_safe kernel declined the call before any write"
+
 _LITERALS = (
     *(type(None), bool, int, float, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),

@@ -1,18 +1,22 @@
 """The engine that wraps Inductor: what it fuses, what Inductor sees, and when it gives way."""
 
 import copy
+import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import metrics
+from torch._inductor import config, metrics
 from torch._inductor.utils import run_and_get_code
 
 import inductor_safe
-from inductor_safe import settings
+from inductor_safe import overrides, settings
 from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
+from inductor_safe.engines.inductor import InductorEngine, build
 from inductor_safe.errors import SettingError
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import short_names, threads
@@ -124,6 +128,58 @@ def test_with_denormals_flushed_aten_runs_the_ops():
             check(chain, compiled, *args, declines=True)
         finally:
             torch.set_flush_denormal(False)
+
+
+def test_so_it_does_where_only_the_pool_flushes_them():
+    def writing(x, y):
+        return x.add_(y * 2)
+
+    def with_a_pool_of_its_own():
+        torch.set_flush_denormal(True)
+        torch.ones(10**5)  # the pool's threads inherit the mode, and keep it
+        torch.set_flush_denormal(False)
+        for function in (chain, writing):
+            check(
+                function, ours(function), *(torch.randn(9999) * 1e-39 for _ in "xy"), declines=True
+            )
+
+    with threads(2), ThreadPoolExecutor(1) as pool:
+        pool.submit(with_a_pool_of_its_own).result()
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_build():
+    with config.patch(compile_threads=2):
+        for _ in range(3):  # until the pool counts on an idle thread
+            build.ExactCompile.submit(int).result()
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            os._exit(build.ExactCompile.submit(int).result())
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_library_that_is_evicted_as_it_loads_is_built_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(build, "_place_of", lambda _: tmp_path / "safe_gone.so")
+    monkeypatch.setattr(build, "read_sealed", lambda _: b"")
+    check(chain, ours(chain), *torch.randn(2, 999))
+
+
+@pytest.mark.quick
+def test_keys_follow_what_decides_bits_and_not_where_the_compiler_is(monkeypatch):
+    usual = InductorEngine().key
+    with config.patch({"cpp.cxx": ("",), "cpp.vec_isa_ok": True}):
+        assert InductorEngine().key == usual
+    monkeypatch.setenv("MKL_VML_DEBUG_CPU_TYPE", "3")
+    assert overrides.variables() is None
+
+
+@pytest.mark.quick
+def test_a_library_asks_for_no_instructions_beyond_its_vectors():
+    options = build.ExactOptions(device_type="cpu", extra_flags=["-mavx512vnni -mamx-tile -mfma"])
+    flags = " ".join(options.get_passthrough_args())
+    assert "-mfma" in flags and "vnni" not in flags and "amx" not in flags
 
 
 def test_training_with_dropout_under_autocast():
