@@ -2,7 +2,13 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/Version.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/inductor/aoti_runtime/model.h>
+
+#include <cstdlib>
+#include <string_view>
 
 #include "dispatcher_calls.h"
 
@@ -26,10 +32,12 @@ struct Given : std::vector<at::Tensor> {
            int32_t(x.scalar_type()) == dtype && x.dim() == rank;
   }
 
-  // Unlike a kernel, a composite op may look at the stride of a dimension of size 1.
+  // Unlike a kernel, a composite op may look at the stride of a dimension of size 1, and at
+  // whether a tensor requires a gradient.
   bool is_laid_out(int k, at::IntArrayRef sizes, at::IntArrayRef strides) const {
     const at::Tensor& x = at(k);
-    return x.sizes() == sizes && x.strides() == strides && !x.is_neg() && !x.is_conj();
+    return x.sizes() == sizes && x.strides() == strides && !x.is_neg() && !x.is_conj() &&
+           !x.requires_grad();
   }
 
   // The trace took the inputs to be separate, which matters once one is written to.
@@ -46,8 +54,12 @@ struct Given : std::vector<at::Tensor> {
 // `matmul` chooses its kernel by whether a weight requires a gradient, even with gradients off.
 __attribute__((noinline)) inline void take_constant(Results& to, const Constants& constants, int k,
                                                     bool requires_grad) {
-  const at::Tensor& constant = tensor_of(constants.at(k));
-  to.value = requires_grad ? constant.detach().requires_grad_() : constant;
+  at::Tensor x = tensor_of(constants.at(k));
+  if (x.is_inference()) {  // the package was loaded in that mode, and may be called outside it
+    const c10::InferenceMode off(false);
+    x = at::empty({0}, x.options()).set_(x.storage(), x.storage_offset(), x.sizes(), x.strides());
+  }
+  to.value = requires_grad ? x.detach().requires_grad_() : x;
 }
 
 __attribute__((noinline)) inline void take_item(Results& to, const Results& from, int64_t k) {
@@ -56,6 +68,25 @@ __attribute__((noinline)) inline void take_item(Results& to, const Results& from
 
 __attribute__((noinline)) inline void take(Results& to, Results&& from) {
   to.value = std::move(from.value);
+}
+
+// Constants lie in the library, which cannot be written to and is gone once it is unloaded.
+// So an output that lies in one is copied. Unlike `clone`, this keeps its strides.
+__attribute__((noinline)) inline AtenTensorHandle copied_out(AtenTensorHandle handle) {
+  const at::Tensor& x = tensor_of(handle);
+  int64_t span = x.numel() > 0;
+  for (int64_t d = 0; span && d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
+  return handle_of({x.as_strided({span}, {1}).clone().as_strided(x.sizes(), x.strides())}, 0);
+}
+
+__attribute__((noinline)) inline AtenTensorHandle output_of(const Results& result,
+                                                            const Constants& constants) {
+  torch::aot_inductor::RAIIAtenTensorHandle handle(handle_of(result, 0));
+  const at::Tensor& x = tensor_of(handle);
+  for (const auto& constant : constants) {
+    if (x.defined() && x.is_alias_of(tensor_of(constant))) return copied_out(handle);
+  }
+  return handle.release();
 }
 
 // Python's arithmetic on sizes.
@@ -71,6 +102,31 @@ inline double true_divided(double a, double b) {
   return a / b;
 }
 
+// Export has settled every dtype, and a kernel must not be handed another.
+struct WithoutAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+
 inline bool onednn_is_on() { return at::globalContext().userEnabledMkldnn(); }
+
+// `question` is one of torch's ops, which a build without oneDNN lacks.
+inline bool onednn_takes(const char* question) {
+  return at::hasMKLDNN() && Op(question, "")({}).value.toBool();
+}
+
+// oneDNN uses AVX-512 wherever the CPU has it, whatever ATen's capability.
+inline bool cpu_has_avx512() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+#else
+  return false;
+#endif
+}
+
+inline std::string_view variable(const char* name) {
+  const char* const value = std::getenv(name);
+  return value ? value : "";
+}
 
 }  // namespace safe

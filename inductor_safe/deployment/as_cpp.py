@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from inductor_safe.compat.core import OpOverload
+from inductor_safe.deployment import provenance
 from inductor_safe.deployment.flat_program import FlatProgram
 from inductor_safe.engines.inductor.boxed import boxed, boxed_call, condition_text
 from inductor_safe.engines.templates import filled
@@ -50,6 +51,8 @@ def exported_calls(program: FlatProgram, constant_numbers: Mapping[str, int]) ->
     calls = _Calls(program, constant_numbers)
     lines = filled(
         "exported_program",
+        machine=" && ".join(provenance.machine_tests()),
+        settings=" && ".join(provenance.setting_tests()),
         checks=list(_checks(program)),
         count=str(len(calls.slots)),
         calls=calls.lines,
@@ -110,7 +113,9 @@ class _Calls:
                     self.lines.append(f"{self.slots[used]}.forget();")
         for k, result in enumerate(nodes[-1].args[0]):
             if result is not None:
-                self.lines.append(f"outputs[{k}] = safe::handle_of({self.slots[result]}, 0);")
+                self.lines.append(
+                    f"outputs[{k}] = safe::output_of({self.slots[result]}, constants);"
+                )
 
     def _variable(self, value: Any) -> str | None:
         if not isinstance(value, Node):

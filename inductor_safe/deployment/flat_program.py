@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from inductor_safe.compat.core import HigherOrderOperator, tree_leaves
+from inductor_safe.compat.core import HigherOrderOperator, OpOverload, tree_leaves
 from inductor_safe.compat.packages import reorder_kwargs, treespec_dumps
 from inductor_safe.decisions import SourceLine
 from inductor_safe.errors import PackageError
+from inductor_safe.selection.tensors import schema_of
 
 aten = torch.ops.aten
 
@@ -25,7 +26,8 @@ class FlatProgram:
         in_spec, out_spec = exported.call_spec
         self.specs = treespec_dumps(in_spec), treespec_dumps(out_spec)
         args, kwargs = exported.example_inputs
-        given = tree_leaves((args, reorder_kwargs(kwargs, in_spec)))
+        kwargs = reorder_kwargs(kwargs, in_spec)
+        self.keywords, given = list(kwargs), tree_leaves((args, kwargs))
         self.inputs: list[Tensor] = []
         self.input_nodes: list[Node] = []
         self.state: dict[str, Tensor] = {}
@@ -37,6 +39,11 @@ class FlatProgram:
         self.buffers = {name for name, _ in source.named_buffers()}
         placeholders = source.graph.find_nodes(op="placeholder")
         taken = [self._take_input(*pair) for pair in zip(placeholders, given, strict=True)]
+        self.fixed_inputs = {
+            k: (placeholders[k].name, repr(example))
+            for k, example in enumerate(given)
+            if isinstance(example, int | float | str | None)
+        }
         with self._graph.inserting_before(self._first_call):
             results = self._inline(source, taken)
         for result in results:
@@ -62,7 +69,7 @@ class FlatProgram:
             if isinstance(value, torch.SymInt | torch.SymFloat):
                 raise PackageError(f"a package takes only tensors, and {node} is a changing number")
             return example  # export has made it a constant
-        self.inputs.append(example)
+        self.inputs.append(example.detach())  # a server's inputs require no gradient
         self.input_nodes.append(self._placeholder(node.name, value))
         self.input_nodes[-1].meta["example_value"] = value
         return self.input_nodes[-1]
@@ -92,6 +99,8 @@ class FlatProgram:
         args: Any = map_arg(node.args, values.__getitem__)
         if node.target is aten._assert_tensor_metadata.default:
             return None  # it follows from the inputs, which the package checks
+        if node.target is aten.copy_.default and _written_by(args[1]) is args[0]:
+            return args[0]  # export's record of `self.buffer += x`, which copies it onto itself
         if node.target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
         if not isinstance(node.target, HigherOrderOperator):
@@ -102,6 +111,13 @@ class FlatProgram:
         if node.target.name() == "wrap_with_autocast" and not (args[0] == "cpu" and args[2]):
             return self._inline(args[4], args[5:])
         raise _unsupported(node)
+
+
+def _written_by(node: Any) -> Any:
+    """The tensor that an op in place writes to, and returns."""
+    is_op = isinstance(node, Node) and isinstance(node.target, OpOverload)
+    is_in_place = is_op and torch.Tag.pointwise in node.target.tags
+    return node.args[0] if is_in_place and schema_of(node).arguments[0].is_write else None
 
 
 def _unsupported(node: Node) -> PackageError:

@@ -11,13 +11,32 @@ import shutil
 import tempfile
 from typing import Any
 
+from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.packages import AOTICompiledModel, AOTIModelPackageLoader
+from inductor_safe.deployment import provenance
+from inductor_safe.errors import PackageError
+
+
+class LoadedPackage(AOTICompiledModel):
+    """torch's drops every input that is no tensor, and so ignores a change in one."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._keywords, self._fixed_inputs = provenance.fixed_inputs(loader.get_metadata())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fixed_inputs:
+            given = dict(enumerate(tree_leaves((args, [kwargs.get(k) for k in self._keywords]))))
+            for position, (name, text) in self._fixed_inputs.items():
+                if (actual := repr(given.get(position))) != text:
+                    raise PackageError(f"the package was exported for {name}={text}, not {actual}")
+        return super().__call__(*args, **kwargs)
 
 
 def open_package(package: Any, run_single_threaded: bool = False) -> Any:
     if isinstance(package, str | os.PathLike):
         loader = AOTIModelPackageLoader(os.fspath(package), "model", run_single_threaded, 1, -1)
-        return AOTICompiledModel(loader)
+        return LoadedPackage(loader)
     with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
         package.seek(0)
         shutil.copyfileobj(package, file)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -33,6 +34,10 @@ from inductor_safe.engines.inductor.ahead_of_time import NotOneSegment, PackageL
 from inductor_safe.errors import PackageError, SettingError
 from inductor_safe.verification.values.difference import compare_leaves
 
+# On some CPUs MKL's order of summation depends on where in a cache line an operand starts. Weights
+# that are mapped from a file may start anywhere.
+_ALIGNMENT = 64
+
 # The one value that each of these options can have in a package of ours, and why.
 _FIXED = {
     "aot_inductor.output_path": ("", "pass package_path instead"),
@@ -46,10 +51,11 @@ _FIXED = {
 
 def make_package(exported: ExportedProgram, destination: Any, configs: Mapping[str, Any]) -> Any:
     _check_arguments(exported, destination)
-    options = _options(configs)
     program = FlatProgram(exported)
+    options = _options(configs, program)
     with plain_eager(), tempfile.TemporaryDirectory(prefix="inductor_safe_") as scratch:
         expected, written = _run_eagerly(program)
+        _require_own_memory(program.state, written)
         options |= {
             "aot_inductor.output_path": scratch,
             "aot_inductor.serialized_in_spec": program.specs[0],
@@ -76,26 +82,72 @@ def _check_arguments(exported: Any, destination: Any) -> None:
         raise PackageError(f"package_path must be a path or a binary file, not {destination!r}")
 
 
-def _options(configs: Mapping[str, Any]) -> dict[str, Any]:
+def _options(configs: Mapping[str, Any], program: FlatProgram) -> dict[str, Any]:
     options = dict(settings.read(options=configs).inductor_options)
     for name, (value, why) in _FIXED.items():
         if options.setdefault(name, value) != value:
             raise SettingError(f"the option {name}={options[name]!r} cannot be used: {why}")
     metadata = options.get("aot_inductor.metadata", inductor_config.aot_inductor.metadata)
+    origin = provenance.metadata(program.keywords, program.fixed_inputs)
+    if torch.get_num_threads() == 1:  # Inductor would write no parallel loop, for any server
+        options.setdefault("cpp.threads", 2)
     return options | {
         "cpp_wrapper": True,
         "aot_inductor.package": True,
         "aot_inductor.precompile_headers": False,  # each is used once
-        "aot_inductor.metadata": {**metadata, **provenance.metadata()},
+        "aot_inductor.metadata": {**metadata, **origin},
     }
 
 
+def _shift(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() % _ALIGNMENT
+
+
+def _shifted_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """A copy of the storage, after as many bytes as put it in the same place in a cache line."""
+    source, shift = tensor.untyped_storage(), _shift(tensor)
+    storage = torch.zeros(
+        shift + source.nbytes(), dtype=torch.uint8, device="cpu"
+    ).untyped_storage()
+    storage[shift:].copy_(source)
+    return storage
+
+
+def _laid_out_like(tensor: Tensor, storage: torch.UntypedStorage, skipped: int = 0) -> Tensor:
+    made = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    made.set_(storage, tensor.storage_offset() + skipped, tensor.shape, tensor.stride())
+    return made.requires_grad_(tensor.requires_grad)
+
+
 def _copy(tensor: Tensor) -> Tensor:
-    copy = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    copy.set_(
-        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    storage, shift = _shifted_storage(tensor), _shift(tensor)
+    return _laid_out_like(tensor, storage[shift:] if shift else storage)
+
+
+def _as_constant(tensor: Tensor) -> Tensor:
+    """A package aligns each storage, so a weight that was not aligned gets an offset in its own."""
+    skipped, rest = divmod(_shift(tensor), tensor.itemsize)
+    return (
+        _laid_out_like(tensor, _shifted_storage(tensor), skipped)
+        if skipped and not rest
+        else tensor
     )
-    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _bytes_of(tensor: Tensor) -> range:
+    span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    return range(
+        tensor.data_ptr(), tensor.data_ptr() + span * tensor.itemsize * bool(tensor.numel())
+    )
+
+
+def _require_own_memory(state: Mapping[str, Tensor], written: Sequence[str]) -> None:
+    """A package holds each tensor apart, so a write to one would not show in another."""
+    places = {name: _bytes_of(tensor) for name, tensor in state.items()}
+    for name, other in itertools.product(written, state):
+        a, b = places[name], places[other]
+        if name != other and max(a.start, b.start) < min(a.stop, b.stop):
+            raise PackageError(f"the program writes to {name}, which shares memory with {other}")
 
 
 def _labelled(results: Sequence[Any], inputs: Sequence[Tensor]) -> dict[str, Any]:
@@ -119,10 +171,12 @@ def _run_eagerly(program: FlatProgram) -> tuple[dict[str, Any], list[str]]:
 
 
 def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
+    state = {name: _as_constant(tensor) for name, tensor in program.state.items()}
+
     def build(module: Any, guards: Sequence[Any]) -> list[Any]:
         count = len(program.module.graph.output_node().args[0])  # type: ignore[arg-type]
-        lowering = PackageLowering(module, guards, program.inputs, program.state, count)
-        for name, tensor in program.state.items():
+        lowering = PackageLowering(module, guards, program.inputs, state, count)
+        for name, tensor in state.items():
             if name in program.parameters:
                 lowering.named_parameters[name] = tensor
             elif name in program.buffers:
@@ -144,7 +198,7 @@ def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
 
 
 def _compare(package: Path, program: FlatProgram, expected: dict[str, Any]) -> None:
-    inputs = [_copy(x).detach() for x in program.inputs]
+    inputs = [*map(_copy, program.inputs)]
     with keeping_the_generator():
         results = open_package(package).loader.boxed_run(list(inputs))
     if differences := compare_leaves(_labelled(results, inputs), expected, strides=True):
@@ -160,6 +214,8 @@ def _deliver(package: Path, destination: Any) -> Any:
     if destination is None:
         name = hashlib.sha256(package.read_bytes()).hexdigest()[:32]
         destination = str(environment.cache_dir() / "packages" / f"{name}.pt2")
+    else:
+        Path(destination).parent.mkdir(parents=True, exist_ok=True)  # not private, as a cache is
     with replacing(Path(destination)) as staged:
         shutil.copyfile(package, staged)
     return destination

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,10 @@ from inductor_safe.errors import PackageError
 
 METADATA_KEY = "inductor_safe"
 FORMAT = 1
+
+# These choose calls that a trace fixes, or arithmetic that a kernel copies. What any other variable
+# changes is inside ATen's and MKL's own routines, which a package calls as eager does.
+_VARIABLES = ("TORCH_LINEAR_FLATTEN_3D", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
 
 def facts() -> dict[str, Any]:
@@ -33,11 +38,44 @@ def facts() -> dict[str, Any]:
         "oneDNN's vector width": environment.onednn_register_bytes(),
         "attention switches (flash, math, reduced precision)": [flash, math, reduced],
         "default dtype": str(torch.get_default_dtype()),
+        **{name: os.environ.get(name, "") for name in _VARIABLES},
     }
 
 
-def metadata() -> dict[str, str]:
-    return {METADATA_KEY: json.dumps({"format": FORMAT, "facts": facts()})}
+def machine_tests() -> Iterator[str]:
+    """The facts that last as long as a process, as C++ conditions for the package to test."""
+    yield f'at::get_cpu_capability() == "{torch.backends.cpu.get_cpu_capability()}"'
+    yield _that("safe::cpu_has_avx512()", environment.register_bytes() == 64)
+    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        question = f'safe::onednn_takes("mkldnn::_is_mkldnn_{name}_supported")'
+        yield _that(question, environment.onednn_takes(dtype))
+    for name in _VARIABLES:
+        yield f'safe::variable("{name}") == {json.dumps(os.environ.get(name, ""))}'
+
+
+def setting_tests() -> Iterator[str]:
+    """Likewise, those that may change from one call to the next."""
+    getters = ("userEnabledFlashSDP", "userEnabledMathSDP", "allowFP16BF16ReductionMathSDP")
+    for getter, is_on in zip((*getters, "userEnabledMkldnn"), kernel_switches(), strict=True):
+        yield _that(f"at::globalContext().{getter}()", is_on)
+    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+    yield f"int32_t(c10::get_default_dtype_as_scalartype()) == aoti_torch_dtype_{dtype}()"
+
+
+def _that(condition: str, holds: bool) -> str:
+    return condition if holds else f"!{condition}"
+
+
+def metadata(keywords: Sequence[str], fixed: Mapping[int, tuple[str, str]]) -> dict[str, str]:
+    record = {"format": FORMAT, "facts": facts(), "keywords": keywords, "fixed inputs": fixed}
+    return {METADATA_KEY: json.dumps(record)}
+
+
+def fixed_inputs(metadata: Mapping[str, str]) -> tuple[list[str], dict[int, tuple[str, str]]]:
+    """The keywords in order, and by position the name and `repr` of each non-tensor input."""
+    record = json.loads(metadata[METADATA_KEY])
+    found = record.get("fixed inputs", {}).items()
+    return record.get("keywords", []), {int(k): (name, text) for k, (name, text) in found}
 
 
 def require_match(package: Any) -> None:
@@ -50,9 +88,9 @@ def require_match(package: Any) -> None:
                 f"{name} has format {record.get('format')!r}, and this inductor_safe reads {FORMAT}"
             )
         differences = [
-            f"{fact}: built for {record['facts'].get(fact)!r}, but here it is {value!r}"
+            f"{fact}: built for {record['facts'][fact]!r}, but here it is {value!r}"
             for fact, value in here.items()
-            if record["facts"].get(fact) != value
+            if record["facts"].get(fact, value) != value
         ]
         if differences:
             listed = "".join(f"\n  {line}" for line in differences)

@@ -20,13 +20,13 @@ from inductor_safe.testing import assert_same_bits
 PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
 
 
-def run_without_us(script, folder):
+def run_without_us(script, folder, **variables):
     """In a process that has no compiler, and cannot import this package."""
     blocked = "import runpy, sys; sys.modules['inductor_safe'] = None; runpy.run_path(sys.argv[1])"
     slim = {"PATH": str(folder), "CXX": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     slim |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "empty"), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
     command = [sys.executable, "-c", blocked, script]
-    subprocess.run(command, cwd=folder, env=os.environ | slim, check=True)
+    subprocess.run(command, cwd=folder, env=os.environ | slim | variables, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,8 @@ def ops_called(model, x):
 
 
 def test_kernels_take_the_calls_that_they_can_and_aten_the_rest(documented):
-    model = inductor_safe.aoti_load_package(documented[0] / "scorer.pt2")
+    with torch.inference_mode():
+        model = inductor_safe.aoti_load_package(documented[0] / "scorer.pt2")
     for x, expected in torch.load(documented[0] / "answers.pt"):
         assert_same_bits(model(x), expected)
         assert ("aten::softmax" in ops_called(model, x)) == (len(x) == 1)
@@ -69,6 +70,36 @@ def test_kernels_take_the_calls_that_they_can_and_aten_the_rest(documented):
         model(torch.randn(8, 36))
     with pytest.raises(RuntimeError, match=r"x must be a dense torch\.float32"):
         model(torch.randn(8, 37).double())
+
+
+def test_kernels_stand_aside_where_eager_is_no_longer_the_same(documented):
+    model = inductor_safe.aoti_load_package(documented[0] / "scorer.pt2")
+    x, expected = torch.load(documented[0] / "answers.pt")[1]
+    with torch.autocast("cpu"):
+        assert_same_bits((model(x), model(x.t().contiguous().t()).dtype), (expected, x.dtype))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert "aten::softmax" in ops_called(model, x)
+    assert "aten::softmax" in ops_called(model, x.clone().requires_grad_())
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert "aten::softmax" in ops_called(model, x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+UNDER_ANOTHER_EAGER = """
+import torch
+model = torch._C._aoti.AOTIModelPackageLoader("scorer.pt2", "model", False, 1, -1)
+with torch.profiler.profile() as profile:
+    model.run([torch.randn(8, 37)])
+assert "aten::softmax" in {event.name for event in profile.events()}
+"""
+
+
+@pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="none is lower")
+def test_so_they_do_under_torchs_loader_with_another_capability(documented):
+    (documented[0] / "other.py").write_text(UNDER_ANOTHER_EAGER)
+    run_without_us("other.py", documented[0], ATEN_CPU_CAPABILITY="default")
 
 
 def with_record(package, change):
@@ -91,6 +122,10 @@ def with_record(package, change):
         (
             lambda record: record | {"facts": record["facts"] | {"CPU capability": "VSX"}},
             "CPU capability: built for 'VSX', but here it is",
+        ),
+        (
+            lambda record: record | {"facts": {"TORCH_LINEAR_FLATTEN_3D": "1"}},
+            "TORCH_LINEAR_FLATTEN_3D: built for '1'",
         ),
         (lambda record: record | {"format": 99}, "has format 99"),
         (lambda record: None, "was not made by inductor_safe"),
@@ -119,6 +154,43 @@ def test_a_program_that_cannot_be_fused_still_keeps_eagers_bits_and_state():
     loaded = inductor_safe.aoti_load_package(file)
     for x in torch.randn(3, 37):
         assert_same_bits(loaded(x, scale=0.3), model(x, scale=0.3))
+    with pytest.raises(PackageError, match=r"exported for scale=0\.3, not 0\.5"):
+        loaded(x, scale=0.5)
+
+
+class Memory(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(9999))
+        start = torch.randn(1 + 5 * 7).untyped_storage()[4:]  # as if mapped from a file
+        self.register_buffer("table", torch.empty(0).set_(start, 0, (5, 7)))
+
+    def forward(self, x):
+        self.total += x * 2
+        return self.total + x, self.table[:, :3]
+
+
+@pytest.mark.filterwarnings("error:this package fuses nothing")
+def test_a_package_that_writes_to_its_state_and_returns_a_view_of_it():
+    model, file = Memory(), io.BytesIO()
+    assert making._as_constant(model.table).storage_offset() == 1
+    assert making._copy(model.table).data_ptr() % 64 == 4
+    inductor_safe.aoti_compile_and_package(
+        torch.export.export(model, (torch.randn(9999),)), package_path=file
+    )
+    loaded = inductor_safe.aoti_load_package(file)
+    for flushes, x in zip((False, True, False), torch.randn(3, 9999) * 1e-39, strict=True):
+        torch.set_flush_denormal(flushes)
+        try:
+            actual, expected = loaded(x), model(x)
+        finally:
+            torch.set_flush_denormal(False)
+        assert_same_bits(actual, expected)
+        assert actual[1].stride() == (7, 1)
+        actual[1].zero_()  # it is the caller's own
+    model.table = model.total[:35].view(5, 7)
+    with pytest.raises(PackageError, match="writes to total, which shares memory with table"):
+        inductor_safe.aoti_compile_and_package(torch.export.export(model, (x,)))
 
 
 def test_a_package_that_differs_is_not_written(documented, tmp_path, monkeypatch):

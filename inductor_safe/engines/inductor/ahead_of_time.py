@@ -17,10 +17,11 @@ from inductor_safe.engines.inductor import SELF_CHECK, build
 from inductor_safe.engines.inductor.boxed import condition_text
 from inductor_safe.engines.inductor.buffers import Value, contiguous, fixed
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
-from inductor_safe.engines.inductor.segments import GraphSegment, cut, select
+from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
 
 _CONDITIONS, _EXPORTED_CALLS = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS"
+_CLONED_OUTPUT = re.compile(r"aoti_torch_clone\((.*), &(output_handles\[\d+\])\);")
 
 
 class NotOneSegment(Exception):
@@ -36,6 +37,7 @@ class PackageWrapper(CppWrapper):
 
     def _write_input_preamble(self) -> None:
         self.prefix.writeline(f"const safe::Given given(input_handles, {len(V.graph.examples)});")
+        self.prefix.writeline("const safe::WithoutAutocast without_autocast;")
         self.prefix.writeline("try {")
         super()._write_input_preamble()
 
@@ -45,8 +47,9 @@ class PackageWrapper(CppWrapper):
 
     def generate_before_suffix(self, result: Any) -> None:
         # After a write, the calls cannot start again. Nothing but a lack of memory fails by then.
-        handler = "throw;" if V.graph.segment.writes_to_inputs else "/* ATen decides. */"
-        result.writeline(f"    return; }} }} catch (const std::exception&) {{ {handler} }}")
+        late = f'if (std::string_view(error.what()) != "{NOTHING_WRITTEN}") throw;'
+        handler = late if V.graph.segment.writes_to_inputs else "/* ATen decides. */"
+        result.writeline(f"    return; }} }} catch (const std::exception& error) {{ {handler} }}")
         result.writeline("    run_exported_calls(given, *constants_, output_handles);")
         super().generate_before_suffix(result)
 
@@ -129,7 +132,8 @@ class PackageLowering(SegmentLowering):
         return CompiledGraph("inference", tuple(kernels), tuple(calls))
 
     def _when_kernels_apply(self) -> str:
-        tests = ["!why_not_exported_for(given)", *map(condition_text, self.conditions())]
+        tests = ["is_the_same_eager()", "!why_not_exported_for(given)"]
+        tests += map(condition_text, self.conditions())
         for k, buffer in enumerate(self.graph_inputs_original.values()):
             layout = buffer.get_layout()
             sizes, strides = (
@@ -148,6 +152,7 @@ class PackageLowering(SegmentLowering):
             # Other constants lie in memory that cannot be written to.
             names = list(self.constants)
             self.mutated_buffers.update(names[self.constant_numbers[name]] for name in written)
+            wrapper = _CLONED_OUTPUT.sub(r"\2 = safe::copied_out(\1);", wrapper)
             wrapper = wrapper.replace(_CONDITIONS, self._when_kernels_apply())
             wrapper = wrapper.replace(_EXPORTED_CALLS, exported_calls(self.constant_numbers))
             # The machine that runs a package may have other threads than the one that built it.
