@@ -20,8 +20,9 @@ def assert_same_when_compiled(run, *roles):
     assert [
         str(d) for d in heard if isinstance(d, decisions.EagerGraph | decisions.KernelDeclined)
     ] == []
-    assert {graph.role for graph in heard if getattr(graph, "kernels", None)} >= {*roles}
-    return heard
+    graphs = [graph for graph in heard if isinstance(graph, decisions.CompiledGraph)]
+    assert {graph.role for graph in graphs if graph.kernels} >= {*roles}
+    return graphs
 
 
 def maybe_compiled(function, compiling, **options):

@@ -88,7 +88,7 @@ def overlapping_write(x, y):
     ("fn", "make", "reason"),
     [
         (overlapping_write, lambda: ((memory := torch.ones(8))[::2], memory[1::2]), "overlap"),
-        (lambda x: x.unsqueeze_(0) * 2, lambda: (torch.ones(3),), "shape"),
+        (overlapping_write, lambda: (torch.ones(3), torch.ones(3, requires_grad=True)), "history"),
     ],
     ids=["in some calls", "in every call"],
 )

@@ -8,9 +8,7 @@ from inductor_safe import environment
 from inductor_safe.ir.dtypes import FLOATS, short_name
 from tests.fusing import Fused, fused, threads, values
 
-with_onednn = pytest.mark.skipif(
-    not environment.onednn_register_bytes(), reason="needs x86's oneDNN"
-)
+with_onednn = pytest.mark.skipif(not environment.onednn_register_bytes(), reason="needs oneDNN")
 
 
 def forward_and_backward(x, grad):
