@@ -39,5 +39,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml Makefile | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
 	@touch $@

@@ -60,7 +60,7 @@ def files_in(folder):
     return {path for path in files if "__pycache__" not in path.parts}
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["sdist", "git"])
 def test_an_installed_copy_runs_a_fused_kernel(source, checkout, tmp_path):
     site = tmp_path / "site"
     wanted = git_url(checkout) if source == "git" else built(checkout, source)

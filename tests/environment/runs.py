@@ -18,7 +18,7 @@ PATIENCE = 300
 
 # A fork of a process that has imported torch and compiled nothing is as good as a new one.
 _FORKED = multiprocessing.get_context("forkserver")
-_FORKED.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "pytest"])
+_FORKED.set_forkserver_preload(["torch._inductor.compile_fx", "inductor_safe.backend", "pytest"])
 
 
 def program(x, y):

@@ -1,12 +1,13 @@
 """Inductor's build under the engine that wraps it, and caches that travel on either engine."""
 
+import os
 import shutil
 
 import pytest
 import torch
 from torch._inductor import config
 
-from tests.environment.runs import HEALTHY, agree, observed, ours, plain_run, program, step
+from tests.environment.runs import HEALTHY, agree, observed, ours, plain_run, program
 
 UNSAFE = {
     "cpp.enable_unsafe_math_opt_flag": True,
@@ -15,11 +16,14 @@ UNSAFE = {
 
 
 def beside_unsafe_stock():
-    with config.patch(UNSAFE):
+    # Inductor read CXX when it was imported.
+    compiler = {"cpp.cxx": (os.environ["CXX"],), "cpp.vec_isa_ok": True}
+    with config.patch(UNSAFE | compiler):
         result = plain_run()
-        expected = step(program)
         torch.compiler.reset()
-        return result, agree(step(torch.compile(program, backend="inductor")), expected)
+        args = torch.randn(2, 999)
+        with config.patch(cpp_cache_precompile_headers=False):
+            return result, agree([torch.compile(program)(*args)], [program(*args)])
 
 
 def test_fast_math_is_stripped_from_our_commands_and_from_no_others(warm):

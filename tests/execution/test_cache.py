@@ -92,23 +92,16 @@ def test_a_folder_that_cannot_be_written(folder, monkeypatch):
     assert start(program, (3, 9))
 
 
-def test_a_graph_that_calls_user_code_is_not_kept(folder):
-    @torch.compiler.allow_in_graph
-    def users(x):
-        return x.detach().sin()
+def test_a_graph_that_calls_user_code_has_no_key():
+    def key_of_a_call(function):
+        graph = torch.fx.Graph()
+        graph.output(graph.call_function(function, (graph.placeholder("x"),)))
+        return cache.graph_key(torch.fx.GraphModule({}, graph))
 
-    start(lambda x: users(x), (9,), fullgraph=True)
-    assert not list(folder.rglob("*.pickle"))
-
-
-def test_user_code_under_the_name_of_a_torch_function_is_not_kept(folder):
-    @torch.compiler.allow_in_graph
-    @functools.wraps(torch.nn.functional.relu)
-    def users(x):
-        return x.detach().sin()
-
-    start(lambda x: users(x), (9,), fullgraph=True)
-    assert not list(folder.rglob("*.pickle"))
+    relu = torch.nn.functional.relu
+    assert key_of_a_call(relu)
+    assert key_of_a_call(program) is None
+    assert key_of_a_call(functools.wraps(relu)(lambda x: x.sin())) is None
 
 
 def test_other_strides_are_another_program():

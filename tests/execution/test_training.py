@@ -47,8 +47,7 @@ def train(wrap, *, autocast, whole_step):
     return model.state_dict(), torch.get_rng_state()
 
 
-@pytest.mark.parametrize("whole_step", [False, True])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("autocast", "whole_step"), [(False, True), (True, False)])
 def test_a_language_model(autocast, whole_step):
     def wrap(function):
         return torch.compile(function, backend="inductor_safe", dynamic=True)

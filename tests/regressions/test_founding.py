@@ -54,12 +54,12 @@ def test_the_founding_program_in_both_orders():
     return fn, [(True, x), (False, x)]
 
 
-@case("pytorch#134951", fullgraph=True)
+@case("pytorch#134951", fullgraph=True, only_aten=True)
 def test_one_hot_then_sum():
     return lambda picks: F.one_hot(picks, 10).sum(-2), (torch.randint(10, (1, 5, 10)),)
 
 
-@case("pytorch#134951", raises=True, fullgraph=True)
+@case("pytorch#134951", raises=True, fullgraph=True, only_aten=True)
 def test_one_hot_refuses_a_class_out_of_range():
     return lambda picks: F.one_hot(picks, 10).sum(-2), (torch.tensor([[[1, 10, 3]]]),)
 

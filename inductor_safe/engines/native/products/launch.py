@@ -17,7 +17,7 @@ from inductor_safe.engines.native.codegen.kernel import KernelSource
 from inductor_safe.engines.native.codegen.library import load_kernels
 from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
 from inductor_safe.engines.native.products.summation import Order, step_words
-from inductor_safe.engines.native.products.taps import tables
+from inductor_safe.engines.native.products.window_tables import tables
 from inductor_safe.engines.templates import filled
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 
@@ -80,7 +80,8 @@ def panel_width() -> int:
 
 def can_follow(method: Method, order: Order) -> bool:
     if method.route == "planes":
-        return order.fused and order.tail_fused and order.lanes == len(order.blocks) == 1
+        is_one_chain = order.lanes == len(order.blocks) == 1 and not order.swaps_pairs
+        return order.fused and order.tail_fused and is_one_chain
     in_lanes = order.lanes >= 4 and len(order.blocks) == 1 and order.bias != "start"
     return method.route != "dots" or (in_lanes and order.blocks[0] >= order.head)
 

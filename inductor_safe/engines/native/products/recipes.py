@@ -103,8 +103,8 @@ class _OwnKernels:
             self._patches.append(KernelPlan(problem, within, method, other, problem.threads))
         self._out = (recipe.out.sizes, recipe.out.strides, problem.dtype)
         self._is_large = recipe.out.span * problem.dtype.itemsize >= pages.FEWEST_BYTES
-        # Every single chain takes the terms as they come, so all such orders share one copy.
-        self._form = (*problem.right[:2], order.lanes > 1 and order)
+        # Every plain chain takes the terms as they come, so all such orders share one copy.
+        self._form = (*problem.right[:2], (order.lanes > 1 or order.swaps_pairs) and order)
 
     def run(
         self, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None

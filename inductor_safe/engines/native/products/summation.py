@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -27,8 +27,8 @@ class Order:
     # The bits of a lane's number, in the order in which they are folded away. None: lane by lane.
     fold: tuple[int, ...] | None = None
     # Where the terms after the last whole round go. "narrow" is a second sum, of an eighth as many
-    # lanes, and then "after".
-    tail: Literal["after", "lanes", "lane 0", "narrow"] = "after"
+    # lanes, and then "after". "again" is a second fold, whose lane 0 starts from the first.
+    tail: Literal["after", "lanes", "lane 0", "narrow", "again"] = "after"
     unrolled: int = 1  # the number of rounds is a multiple of this
     fused: bool = True
     tail_fused: bool = True
@@ -37,6 +37,10 @@ class Order:
     bias: Literal["none", "start", "first block", "end"] = "none"
     start: int = FROM_PLUS_ZERO
     ends_with_zero: bool = False  # adding +0 at the end turns -0 into +0
+    chained: int = 0  # this many bits at the start of `fold` are added lane by lane
+    # Where threads share the terms: how many blocks each sums before their sums are added.
+    shares: tuple[int, ...] = ()
+    swaps_pairs: bool = False  # the terms of a chain come as 1, 0, 3, 2 and so on
 
     def rounds(self, length: int) -> int:
         return (length - self.head) // (self.lanes * self.unrolled) * self.unrolled
@@ -46,6 +50,10 @@ class Order:
         parts += ["with FMA" if self.fused else "without FMA"]
         if len(self.blocks) > 1:
             parts.append(f"in blocks of {self.blocks[0]}")
+        if self.swaps_pairs:
+            parts.append("by swapped pairs")
+        if self.shares:
+            parts.append(f"in {len(self.shares)} shares")
         if self.channels_at_once:
             parts.append(f"over {self.channels_at_once} channels at a time")
         return " ".join(parts)
@@ -78,14 +86,17 @@ class _StepWriter:
         self.steps: list[Step] = []
 
     def write(self) -> list[Step]:
-        order, first = self.order, 0
-        for length in order.blocks:
-            self._block(first, length)
-            if first:
+        order, first, blocks = self.order, 0, iter(self.order.blocks)
+        for share, count in enumerate(order.shares or (len(order.blocks),)):
+            for place, length in enumerate(itertools.islice(blocks, count)):
+                self._block(first, length)
+                if place:
+                    self._merge()
+                elif order.bias == "first block" and not first:
+                    self.steps[-1].adds_bias = True
+                first += length
+            if share:
                 self._merge()
-            elif order.bias == "first block":
-                self.steps[-1].adds_bias = True
-            first += length
         if order.bias == "end":
             self.steps[-1].adds_bias = True
         if order.ends_with_zero:
@@ -119,10 +130,16 @@ class _StepWriter:
                 for tap in range(taps):
                     self._chain(at + tap, taps, count, order.fused)
             return
+        if order.swaps_pairs:
+            self._start(with_bias)
+            for at in range(first, first + length, 2):
+                count = min(2, first + length - at)
+                self._chain(at + count - 1, -1, count, order.fused)
+            return
         rounds = order.rounds(length)
         rest = length - order.head - rounds * order.lanes
         body, tail = first + order.head, first + length - rest
-        for lane, merges in _folding(order.lanes, order.fold):
+        for lane, merges in _folding(order.lanes, order.fold, order.chained):
             self._start(with_bias and lane == 0)
             if self.lanes_are_summed:
                 self.steps[-1].lane = lane
@@ -135,6 +152,13 @@ class _StepWriter:
                 self._chain(tail, 1, rest, order.tail_fused)
             for _ in range(merges):
                 self._merge()
+        if order.tail == "again" and rest:
+            for lane, merges in _folding(order.lanes, order.fold, order.chained):
+                if lane:
+                    self._start()
+                self._chain(tail + lane, 1, int(lane < rest), order.tail_fused)
+                for _ in range(merges):
+                    self._merge()
         if order.tail == "narrow" and rest >= 2 * (narrow := order.lanes // 8):
             rounds = rest // (2 * narrow) * 2
             for lane, merges in _folding(narrow, _halving(narrow)):
@@ -148,17 +172,17 @@ class _StepWriter:
 
 
 @functools.cache
-def _folding(lanes: int, fold: tuple[int, ...] | None) -> list[tuple[int, int]]:
+def _folding(lanes: int, fold: tuple[int, ...] | None, chained: int = 0) -> list[tuple[int, int]]:
     """Each lane in its turn, with the number of merges that follow it."""
     if fold is None:
         return [(lane, int(lane > 0)) for lane in range(lanes)]
-    return [
-        (
-            sum((turn >> k & 1) << bit for k, bit in enumerate(fold)),
-            (turn ^ turn + 1).bit_length() - 1,
-        )
-        for turn in range(lanes)
-    ]
+    turns = []
+    for turn in range(lanes):
+        chain, link = divmod(turn, 2**chained)
+        in_tree = (chain ^ chain + 1).bit_length() - 1 if link == 2**chained - 1 else 0
+        lane = sum((turn >> k & 1) << bit for k, bit in enumerate(fold))
+        turns.append((lane, (link > 0) + in_tree))
+    return turns
 
 
 def _halving(lanes: int) -> tuple[int, ...]:
@@ -181,7 +205,14 @@ def shapes_of_sums(terms: int, taps: int, threads: int, is_float32: bool) -> Ite
     in_lanes = filter(_uses_its_lanes, _in_lanes(terms))
     pairs = (Order(blocks, lanes=2) for blocks in _blockings(terms, threads) if min(blocks) > 1)
     unfused = [Order((terms,), fused=False, tail_fused=False)]
-    usual = (chains, unfused, in_lanes) if is_float32 else (in_lanes, unfused, chains)
+    # x86's instruction for a pair of bfloat16 products adds the second first.
+    likeliest = itertools.islice(_blockings(terms, threads), 12)
+    swapped = (Order(blocks, swaps_pairs=True) for blocks in likeliest)
+    usual = (
+        (chains, _in_shares(terms, threads), unfused, in_lanes)
+        if is_float32
+        else (itertools.islice(swapped, 1), in_lanes, unfused, chains, swapped)
+    )
     return itertools.chain(_by_channels(terms, taps), *usual, pairs)
 
 
@@ -207,6 +238,12 @@ def _in_lanes(terms: int) -> Iterator[Order]:
     for lanes in (64, 128, 32):  # ATen's own dot product of 16-bit floats
         for tail_fused in (True, False):
             yield Order((terms,), lanes, 0, _halving(lanes), "narrow", tail_fused=tail_fused)
+    for lanes in (16, 8):  # MKL on Intel, for a few rows and for one
+        halving = _halving(lanes)
+        quarters = (*range(2, len(halving)), 0, 1)
+        yield Order((terms,), lanes, 0, quarters, "lanes", chained=len(halving) - 2)
+        for tail_fused in (True, False):
+            yield Order((terms,), lanes, 1, halving, "again", tail_fused=tail_fused)
     for with_head, lanes in itertools.product((False, True), (4, 8, 2, 16, 32, 64)):
         halving = _halving(lanes)
         inside = halving[-3:] if lanes == 8 else halving[-4:] if lanes > 8 else halving
@@ -247,6 +284,16 @@ def _blockings(terms: int, threads: int) -> Iterator[tuple[int, ...]]:
         if blocks not in seen:
             seen.add(blocks)
             yield blocks
+
+
+def _in_shares(terms: int, threads: int) -> Iterator[Order]:
+    cuts: list[Callable[[int], tuple[int, ...]]] = [lambda share: _cut(share, -(-share // 2))]
+    cuts += [functools.partial(_cut, length=length) for length in range(128, 513, 64)]
+    for count, cut in itertools.product(range(2, min(threads, terms // 128) + 1), cuts):
+        least, longer = divmod(terms, count)
+        shares = [cut(least + (share < longer)) for share in range(count)]
+        if len(shares[-1]) > 1:
+            yield Order(sum(shares, ()), shares=tuple(map(len, shares)))
 
 
 def _even_lengths(terms: int, threads: int) -> Iterator[int]:

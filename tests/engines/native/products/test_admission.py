@@ -1,6 +1,8 @@
 """Only a candidate with eager's order gets in. Where eager is planted, the CPU does not matter."""
 
 import ctypes
+import functools
+import operator
 import os
 import random
 import subprocess
@@ -34,6 +36,8 @@ LANES = Order((TERMS,), lanes=8, fold=(2, 1, 0), bias="end")
 RIVALS = {
     "tail in the lanes": replace(LANES, tail="lanes"),
     "tail in lane 0": replace(LANES, tail="lane 0"),
+    "a second fold for the tail": replace(LANES, tail="again"),
+    "a fold that starts as a chain": replace(LANES, chained=2),
     "a head": replace(LANES, head=1),
     "another fold": replace(LANES, fold=(2, 0, 1)),
     "the bias first": replace(LANES, bias="start"),
@@ -124,6 +128,54 @@ def test_every_route_follows_its_order(dtype):
     check_every_route(dtype)
 
 
+def chain(terms):
+    return functools.reduce(operator.add, terms)
+
+
+def halved(lanes):
+    middle = len(lanes) // 2
+    return halved([*map(operator.add, lanes[:middle], lanes[middle:])]) if middle else lanes[0]
+
+
+def in_quarters(terms):
+    lanes = [chain(terms[lane::16]) for lane in range(16)]
+    a, b, c, d = (chain(lanes[quarter::4]) for quarter in range(4))
+    return (a + b) + (c + d)
+
+
+def folded_twice(terms):
+    body, tail = terms[1:201], [*terms[201:], *[0] * 6]
+    first = halved([chain([terms[0] if lane == 0 else 0, *body[lane::8]]) for lane in range(8)])
+    return halved([first + tail[0], *tail[1:]])
+
+
+def in_two_shares(terms):
+    a, b, c, d = (chain(terms[start : start + 51]) for start in range(0, TERMS, 51))
+    return (a + b) + (c + d)
+
+
+@pytest.mark.parametrize(
+    ("order", "add_up"),
+    [
+        (Order((TERMS,), 16, 0, (2, 3, 0, 1), "lanes", chained=2), in_quarters),
+        (Order((TERMS,), 8, 1, (2, 1, 0), "again"), folded_twice),
+        (Order((51, 51, 51, 50), shares=(2, 2)), in_two_shares),
+        (
+            Order((TERMS,), swaps_pairs=True),
+            lambda terms: chain(terms[min(k ^ 1, TERMS - 1)] for k in range(TERMS)),
+        ),
+    ],
+)
+def test_the_orders_that_intels_libraries_take(order, add_up):
+    order = replace(order, fused=False, tail_fused=False, bias="end")
+    for rows, is_linear in ((1, True), (3, False), (9, True)):
+        problem, out = linear(torch.float32, rows, 70, is_linear)
+        left, right, bias = operands(problem, "wide")
+        expected = add_up(list((left.t()[:, :, None] * right[:, None]).unbind())) + bias
+        for recipe in (recipe for recipe in candidates(problem, out, order) if recipe.order):
+            assert same_bits(runner(problem, recipe)(left, right, bias, right), expected), recipe
+
+
 def check_convolutions():
     """Small integers have one sum in any order."""
     for channels, groups, stride, route in [
@@ -155,11 +207,11 @@ def test_the_logic_of_the_widest_vectors(monkeypatch):
 
 def test_other_orders_at_the_edges_are_found_and_followed(monkeypatch):
     problem, out = linear(torch.float32)
-    chain = Order((100, 103), bias="first block")
+    blocks = Order((100, 103), bias="first block")
     edges = ((Rectangle(0, 5, 34, 3), LANES), (Rectangle(4, 1, 0, 34), RIVALS["tail in lane 0"]))
-    eager = Recipe(out, Method(), replace(chain, blocks=(102, 101)), edges)
+    eager = Recipe(out, Method(), replace(blocks, blocks=(102, 101)), edges)
     plant_eager(monkeypatch, problem, eager)
-    found = finished(tuning.ProductBench(problem, out).made_exact(Recipe(out, Method(), chain)))
+    found = finished(tuning.ProductBench(problem, out).made_exact(Recipe(out, Method(), blocks)))
     given = operands(problem, "wide")
     assert same_bits(runner(problem, found)(*given, None), runner(problem, eager)(*given, None))
 
