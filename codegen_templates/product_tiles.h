@@ -28,6 +28,9 @@ SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R],
     asm volatile("" : "+r"(ahead.address));  // or the compiler bunches the requests
     const int64_t at = *places++;
     __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    if constexpr (W > 2) {  // a row of such a panel is more than two cache lines
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + ahead.step / 2), 0, 2);
+    }
     Floats right[W];
 #pragma GCC unroll 4
     for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(panel + j * lanes);

@@ -7,6 +7,7 @@
 
 #include "product_dots.h"
 #include "product_planes.h"
+#include "product_ribbons.h"
 #include "product_sweeps.h"
 #include "product_tiles.h"
 
@@ -98,16 +99,17 @@ bool run(PyObject* const* arguments) {
   T *const left = data(1), *const right = data(2), *const bias = data(3), *const out = data(4);
   bool wants_bias = false;
   for (const Step& step : plan) wants_bias |= step.adds_bias;
-  if (!left || !right || !out || (wants_bias && !bias && plan.route != Plan::pack_only))
-    return false;
+  const bool only_packs = plan.route == Plan::pack_only || plan.route == Plan::pack_ribbons;
+  if (!left || !right || !out || (wants_bias && !bias && !only_packs)) return false;
   const Part<T> whole{left + plan.left.offset, right + (plan.taps ? 0 : plan.right.offset),
                       wants_bias && bias ? bias + plan.bias.offset : nullptr,
                       out + plan.out.offset};
   const WithoutGil released(plan.rows * plan.columns * plan.terms);
-  if (plan.route == Plan::pack_only) {
+  if (only_packs) {
     const Course course(plan, 1);
     if (!course) return false;
-    for (int64_t first = 0, group = 16 * panel_width; first < plan.columns; first += group) {
+    const int64_t group = plan.route == Plan::pack_only ? 16 * panel_width : ribbon_width;
+    for (int64_t first = 0; first < plan.columns; first += group) {
       float* const panels = reinterpret_cast<float*>(out) + first * plan.terms;
       pack(plan, whole.right, first, lesser(first + group, plan.columns), course.turns(), panels);
     }
@@ -118,6 +120,9 @@ bool run(PyObject* const* arguments) {
            if (plan.route == Plan::dots) return run_watched<Dots<T>>(plan, whole, queue, share);
            if (plan.route == Plan::sweeps) return run_watched<Sweeps<T>>(plan, whole, queue, share);
            if (plan.route == Plan::planes) return run_watched<Planes<T>>(plan, whole, queue, share);
+           if constexpr (lanes == 16 && std::is_same_v<T, float>) {
+             if (plan.route == Plan::ribbons) return run_parts<Ribbons<T>>(plan, whole, queue, share);
+           }
            return run_watched<Tiles<T>>(plan, whole, queue, share);
          });
 }

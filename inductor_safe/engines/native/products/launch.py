@@ -6,7 +6,7 @@ import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -21,7 +21,9 @@ from inductor_safe.engines.native.products.window_tables import tables
 from inductor_safe.engines.templates import filled
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 
-_ROUTES = ("tiles", "dots", "sweeps", "pack only", "planes")  # as `Plan::Route`
+# In the order of `Plan::Route`.
+Route = Literal["tiles", "dots", "sweeps", "pack only", "planes", "ribbons", "pack ribbons"]
+_ROUTES = get_args(Route)
 TILE_ROWS = 6
 # The panels that are packed at once are to stay in a core's second cache.
 _PANEL_BYTES = 192 * 1024
@@ -36,7 +38,7 @@ _STREAM_BYTES = 2**19
 class Method:
     """One candidate. "packed by torch" is MKL's packed linear or oneDNN's packed convolution."""
 
-    route: Literal["tiles", "dots", "sweeps", "planes", "pack only", "packed by torch"] = "tiles"
+    route: Route | Literal["packed by torch"] = "tiles"
     turned: bool = False  # computes the transposed product
     prepacked: bool = False
 
@@ -79,6 +81,8 @@ def panel_width() -> int:
 
 
 def can_follow(method: Method, order: Order) -> bool:
+    if method.route == "ribbons":
+        return order.fused and order.tail_fused
     if method.route == "planes":
         is_one_chain = order.lanes == len(order.blocks) == 1 and not order.swaps_pairs
         return order.fused and order.tail_fused and is_one_chain
@@ -129,7 +133,7 @@ def _cuts(geometry: Geometry, method: Method, shares: int) -> tuple[int, int, in
         * least
     )
     if method.route != "tiles":
-        return 1, long_parts if method.route == "dots" else least, shares, 1
+        return 1, long_parts if method.route in ("dots", "ribbons") else least, shares, 1
     if geometry.rows > geometry.columns and panels == 1:
         return long_parts, 1, shares, 1
     at_once = max(1, min(panels, _PANEL_BYTES // panel_bytes))

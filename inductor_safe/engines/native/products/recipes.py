@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from inductor_safe.engines.native.products.launch import (
     can_follow,
     kernel_for,
     panel_width,
+    vector_lanes,
 )
 from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle
 from inductor_safe.engines.native.products.summation import Order
@@ -26,7 +27,7 @@ from inductor_safe.engines.native.products.summation import Order
 # Takes `left`, `right`, the bias and the tensor that owns frozen weights. None declines the call.
 Runner = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor | None]
 
-_MOST_ROWS = {"dots": 4, "sweeps": 16}
+_MOST_ROWS = {"dots": 4, "sweeps": 16, "ribbons": 112}
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def _methods(problem: Problem, out: Placement) -> Iterator[Method]:
         yield Method("tiles", turned)
     if problem.is_frozen and problem.dtype == torch.float32 and len(out.sizes) == 2:
         yield Method(prepacked=True)
+        if vector_lanes() == 16 and whole.rows <= _MOST_ROWS["ribbons"]:
+            yield Method("ribbons", prepacked=True)
 
 
 def _torch_packs(problem: Problem) -> bool:
@@ -104,7 +107,8 @@ class _OwnKernels:
         self._out = (recipe.out.sizes, recipe.out.strides, problem.dtype)
         self._is_large = recipe.out.span * problem.dtype.itemsize >= pages.FEWEST_BYTES
         # Every plain chain takes the terms as they come, so all such orders share one copy.
-        self._form = (*problem.right[:2], (order.lanes > 1 or order.swaps_pairs) and order)
+        turns = (order.lanes > 1 or order.swaps_pairs) and order
+        self._form = (*problem.right[:2], recipe.method.route, turns)
 
     def run(
         self, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
@@ -129,7 +133,7 @@ class _OwnKernels:
         geometry = self._geometry
         size = math.ceil(geometry.columns / panel_width()) * panel_width() * geometry.terms
         panels = pages.in_huge_pages(core.empty_strided_cpu((size,), (1,), torch.float32))
-        method = replace(self._method, route="pack only")
+        method = Method("pack ribbons" if self._method.route == "ribbons" else "pack only")
         plan = KernelPlan(self._problem, geometry, method, self._order, 1)
         if not self._kernel(plan.address, right, right, None, panels):
             raise MemoryError("there is no memory left to pack frozen weights in")
