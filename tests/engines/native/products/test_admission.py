@@ -176,6 +176,17 @@ def test_the_orders_that_intels_libraries_take(order, add_up):
             assert same_bits(runner(problem, recipe)(left, right, bias, right), expected), recipe
 
 
+def check_ribbons():
+    """They take only fused orders, so tiles, which were checked above, are the reference."""
+    for rows, columns, is_linear in [(1, 70, True), (9, 37, False), (14, 64, True), (45, 9, True)]:
+        problem, out = linear(torch.float32, rows, columns, is_linear)
+        given = operands(problem, "wide")
+        for order in (LANES, Order((100, 103), bias="start")):
+            methods = (Method("ribbons", prepacked=True), Method())
+            runs = (runner(problem, Recipe(out, method, order)) for method in methods)
+            assert same_bits(*(run(*given, given[1]) for run in runs)), (rows, order)
+
+
 def check_convolutions():
     """Small integers have one sum in any order."""
     for channels, groups, stride, route in [
@@ -198,10 +209,12 @@ def test_convolutions_read_the_right_places():
 
 
 def test_the_logic_of_the_widest_vectors(monkeypatch):
-    flags = toolchain.flags()
-    monkeypatch.setattr(toolchain, "flags", lambda: [*flags, "-DSAFE_VECTOR_BYTES=64", "-O1"])
+    if environment.register_bytes() < 64:
+        flags = toolchain.flags()
+        monkeypatch.setattr(toolchain, "flags", lambda: [*flags, "-DSAFE_VECTOR_BYTES=64", "-O1"])
     monkeypatch.setattr(launch, "vector_lanes", lambda: 16)
     check_every_route(torch.float32)
+    check_ribbons()
     check_convolutions()
 
 
