@@ -109,10 +109,13 @@ def compiler_identity() -> str:
     """Of the compiler's content, so that caches hold on another machine with the same one.
 
     Where there is no compiler, it is that of the one whose libraries were last used from the cache.
+    That does not hold if CXX names a missing one, since another's libraries were not asked for.
     """
     if path := compiler_path():
         status = os.stat(path)
         return _digest_of(path, status.st_size, status.st_mtime_ns)
+    if os.environ.get("CXX"):
+        return ""
     try:
         notes = [note for note in compiler_notes().iterdir() if not note.name.startswith(".")]
         return max(notes, key=lambda note: note.stat().st_mtime_ns).name if notes else ""

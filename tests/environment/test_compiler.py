@@ -22,7 +22,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_compiler_gives_eager_and_one_warning(warm, fault):
     variables, cause = FAULTS[fault]
-    warm.forget("*.so")
+    if fault != "missing":  # the libraries of another compiler must not stand in for it
+        warm.forget("*.so")
     result = warm.run(**variables)
     assert (result.exact, result.fused) == (True, [])
     assert [cause in warning for warning in result.warnings] == [True]

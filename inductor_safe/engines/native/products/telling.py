@@ -61,6 +61,9 @@ class Telling:
         # The first two tell the shapes of sums apart, wherever the bias may enter.
         self.samples = [self._cancelling("zero"), self._cancelling("zero")]
         self.samples += [sample for turn in range(rounds) for sample in self._ordinary(turn)]
+        if is_thin and self._dtype.itemsize == 2:  # orders may differ only in the last few terms
+            widths = (3, 4, 5, 6) * 5
+            self.samples[-1:-1] = [self._cancelling("zero", width, stark=True) for width in widths]
         # A library that skips the zeros of `left` would miss the NaNs that infinities make.
         infinite = replace(self.samples[-1], right="infinite")
         self.samples += [*self._zeros(), *self._extremes(), infinite]
@@ -93,20 +96,24 @@ class Telling:
         own.copy_((self._signed(*own.shape) if scale else self._uniform(*own.shape)) * scale)
         return bias
 
-    def _cancelling(self, bias: str, width: int | None = None) -> Specimen:
-        """Terms of many sizes, in pairs that cancel. With `width`, only those near the two ends."""
+    def _cancelling(self, bias: str, width: int | None = None, stark: bool = False) -> Specimen:
+        """Terms of many sizes, in pairs that cancel. With `width`, only those near the two ends.
+
+        With `stark` there are two sizes, so far apart that adding one to the other always rounds.
+        """
         places = self._places
         if width:
             places = places[(places < width) | (places >= self._terms - width)]
         kinds = self._kinds[places]
         turns = (kinds + self._uniform(self._count, len(places)).double()).argsort()
-        values = self._signed(*turns.shape) * 2.0 ** (self._uniform(*turns.shape) * 20 - 10).floor()
+        values, draws = self._signed(*turns.shape), self._uniform(*turns.shape)
+        values *= 2.0 ** (draws.round() * 14 - 7 if stark else (draws * 20 - 10).floor())
         # Which turns have a partner is the same in every row.
         _, sizes = kinds.unique(return_counts=True)
         ends = sizes.cumsum(0)
         within_kind = self._places[: len(places)] - (ends - sizes).repeat_interleave(sizes)
         values = torch.where(within_kind % 2 == 1, -values.roll(1, 1), values)
-        values[:, ends[sizes % 2 == 1] - 1] *= 2.0**-18
+        values[:, ends[sizes % 2 == 1] - 1] *= 0 if stark else 2.0**-18
         terms = values.new_zeros(self._count, self._terms).scatter_(1, places[turns], values)
         return Specimen((terms / self._scales).to(self._dtype), bias, "even")
 
