@@ -3,8 +3,6 @@
 // A result's bits do not depend on which thread computes it, so any team gives the same answer.
 #pragma once
 
-#include <fenv.h>
-
 #include "product_dots.h"
 #include "product_planes.h"
 #include "product_ribbons.h"
@@ -48,8 +46,9 @@ class Queue {
   Scratch<int64_t, 0> next_;
 };
 
+// It is not inlined, so that no arithmetic moves across the reads of the flags in `run_watched`.
 template <class Route, class T>
-bool run_parts(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
+[[gnu::noinline]] bool run_parts(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
   Route route(plan);
   for (int64_t index, emptied = 0; (index = queue.take(share, emptied)) >= 0;) {
     const int64_t row = index % plan.row_parts, column = index / plan.row_parts % plan.column_parts;
@@ -76,19 +75,27 @@ bool run_parts(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t sha
 // We multiply the padding's zeros, where eager may skip them. That matters only if a weight is not
 // finite, which leaves a NaN that the routes look for, or if a running sum is -0, which takes an
 // underflow or a bias of -0. And products of bfloat16 are exact, so FMA matters only out of range.
+// x86's instruction for them also takes every denormal for zero, be it an operand or a sum.
 template <class Route, class T>
 bool run_watched(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
-  const int watched = std::is_same_v<T, BFloat16> ? FE_UNDERFLOW | FE_OVERFLOW
-                      : plan.has_padding          ? FE_UNDERFLOW
-                                                  : 0;
+  // Bits of MXCSR. Flushing makes even an exact denormal result count as an underflow.
+  constexpr unsigned denormal_operand = 0x2, overflow = 0x8, underflow = 0x10, flush = 0x8000;
+  constexpr bool is_bfloat16 = std::is_same_v<T, BFloat16>;
+  const unsigned watched = is_bfloat16        ? denormal_operand | overflow | underflow
+                           : plan.has_padding ? underflow
+                                              : 0;
   if (!watched) return run_parts<Route>(plan, whole, queue, share);
   for (int64_t i = 0; plan.has_padding && whole.bias && i < plan.inner_batch * plan.rows; ++i) {
     const T* const bias =
         whole.bias + i / plan.rows * plan.bias.inner + i % plan.rows * plan.bias.row;
     if (bit_cast<uint32_t>(scalar_at(bias)) == 0x80000000) return false;
   }
-  feclearexcept(watched);
-  return run_parts<Route>(plan, whole, queue, share) && !fetestexcept(watched);
+  const unsigned before = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr((before & ~watched) | (is_bfloat16 ? flush : 0));
+  const bool has_run = run_parts<Route>(plan, whole, queue, share);
+  const bool is_in_range = !(__builtin_ia32_stmxcsr() & watched);
+  __builtin_ia32_ldmxcsr(before);
+  return has_run && is_in_range;
 }
 
 // The arguments are the plan's address, `left`, `right`, the bias or None, and the result.

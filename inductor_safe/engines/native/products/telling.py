@@ -29,7 +29,8 @@ _CHEAP_WORK, _MORE_ROUNDS = 2**25, 3
 class Specimen:
     patterns: Tensor  # rows by terms
     bias: str
-    right: Literal["varied", "even", "infinite"] = "varied"
+    right: Literal["varied", "even"] = "varied"
+    infinite_term: int | None = None  # of `right`
 
 
 Operands = tuple[Tensor, Tensor, Tensor | None]
@@ -65,8 +66,10 @@ class Telling:
             widths = (3, 4, 5, 6) * 5
             self.samples[-1:-1] = [self._cancelling("zero", width, stark=True) for width in widths]
         # A library that skips the zeros of `left` would miss the NaNs that infinities make.
-        infinite = replace(self.samples[-1], right="infinite")
-        self.samples += [*self._zeros(), *self._extremes(), infinite]
+        infinite = [replace(self.samples[-1], infinite_term=term) for term in (0, -1)]
+        self.samples += [*self._zeros(), *self._extremes()]
+        self.with_finite_right = len(self.samples)
+        self.samples += infinite
 
     def _uniform(self, *sizes: int) -> Tensor:
         return torch.rand(sizes, generator=self._random, dtype=torch.float32, device="cpu")
@@ -149,6 +152,10 @@ class Telling:
         huge = self._signed(*sizes) * (limits.max / 2.01) / self._scales.clamp(min=8) * 8 * few
         huge[2::4, -1], huge[3::4, 0] = math.inf, math.nan
         yield Specimen(huge.to(self._dtype), "plain")
+        # A library that pads the terms may multiply an end by 0. A kernel may decline `huge`.
+        ends = self._signed(*sizes) / self._scales
+        ends[::2, -1], ends[1::2, 0] = math.inf, -math.inf
+        yield Specimen(ends.to(self._dtype), "plain")
 
     def _operands(self, sample: Specimen) -> Operands:
         right = self._even if sample.right == "even" else self._varied
@@ -159,18 +166,18 @@ class Telling:
         sample, left = self.samples[index], _unexpanded(self._left)
         rows = torch.arange(left.numel() // self._terms, device="cpu") % self._count
         left.copy_(sample.patterns.index_select(0, rows).view(left.shape))
-        if sample.right != "infinite":
+        if (term := sample.infinite_term) is None:
             yield self._operands(sample)
             return
         right = _unexpanded(self._varied)
-        first_terms = right[:, 0] if self._problem.window else right[..., 0, :]
-        before = first_terms.clone()
-        first_terms.fill_(math.inf)
+        terms = right[:, term] if self._problem.window else right[..., term, :]
+        before = terms.clone()
+        terms.fill_(math.inf)
         yield self._operands(sample)
-        first_terms.copy_(before)
+        terms.copy_(before)
 
     def with_row_filled(self, index: int, row: int) -> Operands:
-        """As `filled`, for one row of the first matrix, and for any sample but the last."""
+        """As `filled`, for one row of the first matrix, and a sample whose `right` is finite."""
         sample, left = self.samples[index], self._left
         line = left[row] if self._problem.window or left.dim() == 2 else left[0, row]
         line.copy_(sample.patterns[row % self._count].view(line.shape))

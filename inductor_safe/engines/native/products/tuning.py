@@ -102,7 +102,7 @@ class ProductBench:
 
     def identify(self, part: Rectangle, *, roughly: bool = False) -> Pausing[Order | None]:
         """An order that gives eager's bits in `part`, one row high, or else in its first result."""
-        count = 2 if roughly else len(self.operands.samples) - 1
+        count = 2 if roughly else self.operands.with_finite_right
         expected = []
         for index in range(count):
             expected.append(part.cut(self.geometry.matrices(self._eager(index))[0, 0]).clone())

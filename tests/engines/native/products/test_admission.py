@@ -87,14 +87,31 @@ def test_a_candidate_with_another_order_is_refused(monkeypatch, dtype, rows):
         assert in_one_result.nonzero().tolist() == [[rows - 1, 36]], name
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_bfloat16_products_out_of_range_are_declined(size):
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_library_that_multiplies_the_last_term_by_zero_is_not_followed(monkeypatch, dtype, side):
+    problem, out = linear(dtype)
+    recipe = Recipe(out, Method(), LANES)
+    plant_eager(monkeypatch, problem, recipe)
+    plain = tuning.by_aten
+
+    def padded(window, left, right, bias):
+        last = (left[:, -1:], right[-1:])[side]
+        return torch.where(last.isinf(), torch.nan, plain(window, left, right, bias))
+
+    monkeypatch.setattr(tuning, "by_aten", padded)
+    assert finished(tuning.ProductBench(problem, out).wrong_results(runner(problem, recipe))).any()
+
+
+@pytest.mark.parametrize("sizes", [(1e-30, 1e-30), (1e30, 1e30), (1e-39, 1e30), (2**-63, 2**-60)])
+def test_bfloat16_products_out_of_range_are_declined(sizes):
     problem, out = linear(torch.bfloat16)
     left, right, bias = operands(problem, "plain")
     for route in ("tiles", "dots"):
         run = runner(problem, Recipe(out, Method(route), LANES))
         assert run(left, right, bias, None) is not None
-        assert run(left * size, right * size, bias, None) is None
+        assert run(left * sizes[0], right * sizes[1], bias, None) is None
+    assert torch.tensor(1e-38) / 4 > 0, "denormals are still being flushed"
 
 
 def written_out(left, right, bias):
