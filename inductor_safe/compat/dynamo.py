@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import inspect
 from types import CodeType
 from typing import Any
 
@@ -132,6 +133,19 @@ with required_of_torch():
 
 def distributions_validate() -> bool:
     return torch.distributions.Distribution._validate_args
+
+
+def has_ended(generator: Any) -> bool:
+    inner = generator.inline_tracer
+    if hasattr(inner, "frame_state"):  # from torch 2.14 on
+        return inner.frame_state.name in ("FRAME_COMPLETED", "FRAME_CLEARED")
+    return inner.generator_exhausted
+
+
+def formatted(translator: Any, template: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    create: Any = StringFormatVariable.create
+    leading = [translator] if "tx" in inspect.signature(create).parameters else []
+    return create(*leading, template, args, kwargs)
 
 
 def always_run(code: CodeType, instead_of: CodeType) -> ConvertFrameReturn:

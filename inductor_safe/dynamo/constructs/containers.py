@@ -25,6 +25,7 @@ from inductor_safe.dynamo.guarding import (
     is_in_program,
     is_in_torch,
     is_programs,
+    next_opname,
     type_of,
     value_at,
 )
@@ -128,7 +129,9 @@ def _refuse_lost_bound(_: Any, translator: Any, function: Any, *__: Any) -> None
         owner = vars(function.realize()).get("obj")  # of a method, such as `copy`
         bound = made.maxlen.as_python_constant()
         was_bounded = hasattr(owner, "maxlen") and owner.maxlen.as_python_constant() is not None
-        if bound == 0 or (bound is None and was_bounded):
+        # A deque with no room that is dropped at once is the idiom for using up an iterator.
+        is_kept = next_opname(translator) != "POP_TOP"
+        if (bound == 0 and is_kept) or (bound is None and was_bounded):
             leave_to_python("the `maxlen` of this deque")
 
 

@@ -18,6 +18,7 @@ from inductor_safe.compat.dynamo import (
     ObservedException,
     VariableTracker,
     convert_frame,
+    has_ended,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import function_of, next_opname, type_of
@@ -168,7 +169,7 @@ def stray_stops(wrap: Any) -> Any:
 
 def _is_in_try(generator: Any) -> bool:
     inner = generator.inline_tracer
-    if inner.generator_exhausted or not inner.instruction_pointer:
+    if has_ended(generator) or not inner.instruction_pointer:
         return False
     entry = getattr(inner.current_instruction, "exn_tab_entry", None)
     # From Python 3.12 on, every generator has a handler that only rewords StopIteration.

@@ -20,6 +20,7 @@ from inductor_safe.compat.dynamo import (
     SymNodeVariable,
     TensorVariable,
     VariableTracker,
+    formatted,
     output_graph,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
@@ -41,7 +42,7 @@ def _fixed(variable: Any, translator: Any) -> Any:
     """The number as a guarded constant, unless it comes from a tensor's values."""
     if isinstance(variable, StringFormatVariable):
         parts = [_fixed(part, translator) for part in variable.sym_args]
-        return StringFormatVariable.create(variable.format_string, parts, variable.sym_kwargs)
+        return formatted(translator, variable.format_string, parts, variable.sym_kwargs)
     if isinstance(variable, SymNodeVariable) and variable.sym_num.node.has_hint():
         return ConstantVariable.create(variable.evaluate_expr(translator.output))
     return variable
@@ -81,7 +82,7 @@ def _format_number(format_value: Any, translator: Any, specification: Any, flags
     template = f"{{{_CONVERSIONS[flags & 3]}:{specification.as_python_constant()}}}"
     # The text is made after the graph. A use of it before then breaks the graph, if it may.
     number = number if may_break_graph() else _fixed(number, translator)
-    translator.stack[-1] = StringFormatVariable.create(template, [number], {})
+    translator.stack[-1] = formatted(translator, template, [number], {})
 
 
 @construct(
