@@ -91,7 +91,9 @@ with required_of_torch():
         VariableTracker,
         object_protocol,
     )
+    from torch._dynamo.variables import base as variables_base
     from torch._dynamo.variables import builtin as builtin_variables
+    from torch._dynamo.variables import misc as misc_variables
     from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
     from torch._dynamo.variables.builtin import GetAttrBuiltinVariable, SetAttrBuiltinVariable
     from torch._dynamo.variables.functions import (
@@ -118,6 +120,8 @@ with required_of_torch():
     OptimizedModule = eval_frame.OptimizedModule
     shape_as_tensor = torch._shape_as_tensor
     mark_static_address = torch._dynamo.mark_static_address
+    # From torch 2.14 on, a `ContextVar` has a class of its own.
+    ContextVarVariable = getattr(misc_variables, "ContextVarVariable", UserDefinedObjectVariable)
     is_make_fx_tracing = torch.nn.modules.activation._is_make_fx_tracing
     # Every spelling that Dynamo answers with True.
     IS_COMPILING = (

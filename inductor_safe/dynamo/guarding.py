@@ -10,15 +10,17 @@ from typing import Any
 
 from inductor_safe.compat.dynamo import (
     AttrSource,
+    GetAttrBuiltinVariable,
     GlobalSource,
     GuardBuilder,
+    InstructionTranslatorBase,
     LocalSource,
     SkipGuardSource,
     UserDefinedClassVariable,
     install_guard,
     install_no_tensor_aliasing_guard,
 )
-from inductor_safe.dynamo.patching import our_translator
+from inductor_safe.dynamo.patching import Patch, before, our_translator
 from inductor_safe.dynamo.remedies import notes
 
 UNKNOWN = object()
@@ -70,16 +72,25 @@ def function_of(variable: Any) -> Any:
     return fields.get("fn", fields.get("value", getattr(type(variable.realize()), "_fn", None)))
 
 
-def class_and_name(args: Sequence[Any]) -> tuple[type, str] | None:
-    """From the arguments of `getattr`, if it is asked of a class.
+def before_class_lookup(action: Callable[[type, str], object]) -> list[Patch]:
+    """`action` gets the class and the name whenever a class is asked for an attribute.
 
     A refusal must come before Dynamo's lookup, which would answer it by reading the class once.
     """
-    if len(args) > 1 and isinstance(args[0], UserDefinedClassVariable):
-        return (
-            (args[0].value, args[1].as_python_constant()) if args[1].is_python_constant() else None
-        )
-    return None
+
+    def in_instruction(translator: Any, name: str) -> None:
+        if isinstance(translator.stack[-1], UserDefinedClassVariable):
+            action(translator.stack[-1].value, name)
+
+    def in_getattr(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+        is_of_class = len(args) > 1 and isinstance(args[0], UserDefinedClassVariable)
+        if is_of_class and args[1].is_python_constant():
+            action(args[0].value, args[1].as_python_constant())
+
+    return [
+        before(InstructionTranslatorBase, "_load_attr", in_instruction),
+        before(GetAttrBuiltinVariable, "call_function", in_getattr),
+    ]
 
 
 def can_guard(source: Any) -> bool:

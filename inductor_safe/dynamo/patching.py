@@ -23,8 +23,9 @@ _WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_comp
 Action = Callable[..., Any]
 # The owner of the special handlers that Dynamo has for some of torch's functions.
 HANDLERS = "Dynamo's handlers"
-# The names of Dynamo's attribute lookup, which differ between releases.
+# The names of Dynamo's attribute lookup and of its hashing, which differ between releases.
 GETATTR = "var_getattr|getattro_impl|tp_getattro_impl"
+HASH = "hash_impl|tp_hash_impl"
 
 
 def is_ours(backend: Any) -> bool:
@@ -85,7 +86,7 @@ def needs(owner: Any, name: str) -> Patch:
 
 def if_present(*patches: Patch) -> list[Patch]:
     """For narrow faults in code that Dynamo often renames. The probe fails if one is missing."""
-    return [patch for patch in patches if hasattr(patch.owner, patch.name)]
+    return [p for p in patches if any(hasattr(p.owner, name) for name in p.name.split("|"))]
 
 
 def install(patches: Iterable[tuple[str, Patch]]) -> None:

@@ -1,5 +1,6 @@
 """Every entry of the table mends what its probe shows. The table goes on whole or not at all."""
 
+import inspect
 import types
 import warnings
 
@@ -27,6 +28,25 @@ def test_an_entry_mends_the_fault_that_its_probe_shows(entry, caplog):
     # This also shows that other backends see Dynamo as it ships. Later releases mend some faults.
     if torch.__version__ < "2.14" and entry.name not in NEEDS_A_NEW_PROCESS:
         assert entry.is_in_this_torch()
+
+
+@pytest.mark.quick
+def test_every_action_takes_all_the_arguments_of_its_target():
+    """One that did not would turn a rare path of Dynamo's into a graph break or an error."""
+    misfits = []
+    for entry, patch in ((entry, patch) for entry in CONSTRUCTS for patch in entry.patches):
+        if patch.when in ("once", "needs") or patch.owner is patching.HANDLERS:
+            continue
+        target = getattr(patch.owner, patching._spelling(entry.name, patch))
+        parameters = inspect.signature(target).parameters.values()
+        count = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        named = {p.name: None for p in parameters if p.kind is p.KEYWORD_ONLY}
+        try:
+            inspect.signature(patch.action).bind(*range(count + (patch.when != "before")), **named)
+        except TypeError as error:
+            is_open = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+            misfits += [] if is_open else [(entry.name, patch.name, str(error))]
+    assert not misfits
 
 
 @pytest.mark.quick

@@ -159,9 +159,10 @@ def reentrant_checkpoint(wrap, fullgraph=True):
 
 @limit("arithmetic on floats", outcome=[2.0], way_out=MAY_BREAK)
 def branch_on_floats_that_cancel(wrap, fullgraph=True):
-    program = wrap(
-        lambda x, a, b: x + 1 if a + b - a == b else x * 3, dynamic=True, fullgraph=fullgraph
-    )
+    def gain(a, b):
+        return 1 if a + b - a == b else 3
+
+    program = wrap(lambda x, a, b: x * 2 * gain(a, b), dynamic=True, fullgraph=fullgraph)
     return program(torch.ones(1), 0.3, 1e-9).tolist()
 
 

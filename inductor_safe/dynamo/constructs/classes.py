@@ -16,7 +16,6 @@ import torch
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
-    GetAttrBuiltinVariable,
     SideEffects,
     TensorVariable,
     UserDefinedClassVariable,
@@ -25,7 +24,7 @@ from inductor_safe.compat.dynamo import (
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     UNKNOWN,
-    class_and_name,
+    before_class_lookup,
     guard,
     guard_that,
     is_programs,
@@ -33,7 +32,7 @@ from inductor_safe.dynamo.guarding import (
     type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import GETATTR, before, if_present
+from inductor_safe.dynamo.patching import GETATTR, HASH, before, if_present
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTROL_COPIES = ("__getstate__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
@@ -67,10 +66,7 @@ def metaclasses(wrap: Any) -> Any:
     return wrap(lambda x: x * Options().gain)(torch.ones(2))
 
 
-def _refuse_descriptor(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
-    if not (asked := class_and_name(args)):
-        return
-    cls, name = asked
+def _refuse_descriptor(cls: type, name: str) -> None:
     if _defines(type(inspect.getattr_static(cls, name, None)), "__get__"):
         leave_to_python("a descriptor that is read through its class")
     meta = type(cls)
@@ -82,7 +78,7 @@ def _refuse_descriptor(builtin: Any, translator: Any, args: Any, kwargs: Any) ->
 @construct(
     "A class is asked for a descriptor of the program's, or for an attribute of its metaclass.",
     Remedy.BREAK,
-    before(GetAttrBuiltinVariable, "call_function", _refuse_descriptor),
+    *before_class_lookup(_refuse_descriptor),
 )
 def computed_class_attributes(wrap: Any) -> Any:
     class Tuned(type):
@@ -177,7 +173,7 @@ def _refuse_key(variable: Any, *_: Any) -> None:
 @construct(
     "An object with its own `__eq__` is a key of a dict or a set. Dynamo compares addresses.",
     Remedy.BREAK,
-    *if_present(before(UserDefinedObjectVariable, "hash_impl", _refuse_key)),
+    *if_present(before(UserDefinedObjectVariable, HASH, _refuse_key)),
 )
 def equal_keys(wrap: Any) -> Any:
     @dataclasses.dataclass(unsafe_hash=True)
@@ -213,6 +209,7 @@ def _refuse_deletion(variable: Any, translator: Any, name: str, *_: Any, **__: A
     "An attribute is set and deleted. Dynamo drops both, even once the object has it beforehand.",
     Remedy.GUARD,
     before(SideEffects, "store_attr", _check_deletion),
+    *if_present(before(SideEffects, "store_instance_dict_attr", _check_deletion)),
     before(TensorVariable, "call_method", _refuse_deletion),
 )
 def deleted_attributes(wrap: Any) -> Any:

@@ -89,7 +89,7 @@ def reordered_entries(wrap: Any) -> Any:
     return list(recent)
 
 
-def _guard_order(_: Any, variable: Any) -> None:
+def _guard_order(_: Any, variable: Any, *__: Any, **___: Any) -> None:
     is_given = is_in_program(current_translator()) and isinstance(value_at(variable.source), dict)
     if is_given and len(variable.items) > 1:
         our_translator.get().output.guard_on_key_order.add(variable.source)

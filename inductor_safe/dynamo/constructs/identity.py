@@ -36,7 +36,7 @@ from inductor_safe.dynamo.guarding import (
     type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import GETATTR, after, before, if_present, our_translator
+from inductor_safe.dynamo.patching import GETATTR, HASH, after, before, if_present, our_translator
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTAINERS = (dict, list, set, tuple)
@@ -196,8 +196,8 @@ def _guard_hashed(*_: Any, **__: Any) -> None:
 @construct(
     "Layers or weights are put in a set, as `parameters()` does, and later two of them are tied.",
     Remedy.GUARD,
-    *if_present(before(UserDefinedObjectVariable, "hash_impl", _note_hashed)),
-    *if_present(before(TensorVariable, "hash_impl", _note_hashed)),
+    *if_present(before(UserDefinedObjectVariable, HASH, _note_hashed)),
+    *if_present(before(TensorVariable, HASH, _note_hashed)),
     after(OutputGraph, "compile_subgraph", _guard_hashed),
 )
 def tied_weights(wrap: Any) -> Any:

@@ -17,7 +17,6 @@ from inductor_safe.compat.dynamo import (
     AttrSource,
     BuiltinVariable,
     DictGetItemSource,
-    GetAttrBuiltinVariable,
     InliningInstructionTranslator,
     InstructionTranslator,
     InstructionTranslatorBase,
@@ -32,10 +31,11 @@ from inductor_safe.compat.dynamo import (
     UserFunctionVariable,
     VariableBuilder,
     object_protocol,
+    variables_base,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
-    class_and_name,
+    before_class_lookup,
     guard,
     guard_that,
     is_in_program,
@@ -173,11 +173,6 @@ def _guard_class_lookup(variable: Any, translator: Any, name: str, *_: Any, **__
     return _guard_classes(variable.value, name)
 
 
-def _refuse_new_method(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
-    if asked := class_and_name(args):
-        _guard_classes(*asked)
-
-
 def _guard_forward(variable: Any, *_: Any) -> None:
     _guard_classes(type(variable.value), "forward")
 
@@ -209,9 +204,10 @@ def _guard_implicit_methods(variable: Any, builder: Any, value: Any) -> None:
 
 def _forget_slots(run: Any, translator: Any) -> Any:
     """Dynamo remembers for good which special methods a class has."""
-    for function in vars(object_protocol).values():
-        if hasattr(function, "cache_clear") and function.__module__ == object_protocol.__name__:
-            function.cache_clear()
+    for module in (object_protocol, variables_base):
+        for function in vars(module).values():
+            if hasattr(function, "cache_clear") and function.__module__ == module.__name__:
+                function.cache_clear()
     return run(translator)
 
 
@@ -221,7 +217,7 @@ def _forget_slots(run: Any, translator: Any) -> Any:
     before(UserDefinedObjectVariable, GETATTR, _guard_lookup),
     before(UserDefinedObjectVariable, "_maybe_get_baseclass_method", _guard_method),
     before(UserDefinedClassVariable, GETATTR, _guard_class_lookup),
-    before(GetAttrBuiltinVariable, "call_function", _refuse_new_method),
+    *before_class_lookup(_guard_classes),
     before(UnspecializedNNModuleVariable, "call_function", _guard_forward),
     before(SuperVariable, GETATTR, _guard_inherited),
     before(SuperVariable, "call_method", _guard_inherited),

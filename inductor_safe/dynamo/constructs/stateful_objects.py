@@ -16,6 +16,7 @@ from inductor_safe.compat.dynamo import (
     AttrSource,
     CallFunctionNoArgsSource,
     ConstantVariable,
+    ContextVarVariable,
     InstructionTranslator,
     OutputGraph,
     RandomVariable,
@@ -26,6 +27,7 @@ from inductor_safe.compat.dynamo import (
     VariableTracker,
     WrapperUserFunctionVariable,
     convert_frame,
+    object_protocol,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
@@ -36,7 +38,7 @@ from inductor_safe.dynamo.guarding import (
     package_of,
     source_for,
 )
-from inductor_safe.dynamo.patching import always, around, before
+from inductor_safe.dynamo.patching import always, around, before, if_present
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type)
@@ -202,6 +204,7 @@ def _refuse_effects(has_attribute: Any, *args: Any) -> Any:
     "`hasattr`, or `getattr` with a default, meets a property with effects. A guard repeats them.",
     Remedy.BREAK,
     around(UserDefinedObjectVariable, "call_obj_hasattr", _refuse_effects),
+    *if_present(around(object_protocol, "generic_hasattr_str", _refuse_effects)),
 )
 def lookups_with_effects(wrap: Any) -> Any:
     class Counted:
@@ -250,7 +253,7 @@ def _settings() -> list[tuple[Any, Any, Any, EarlierCall]]:
 
 
 def _use_context(variable: Any, translator: Any, name: str, args: Any, kwargs: Any) -> Any:
-    context = variable.value
+    context = variable.cv_obj if hasattr(variable, "cv_obj") else variable.value
     if type(context) is not contextvars.ContextVar or kwargs or not can_guard(variable.source):
         return None
     guard(variable.source, "ID_MATCH")
@@ -286,7 +289,7 @@ def _refuse_lasting_settings(*_: Any, **__: Any) -> None:
 @construct(
     "The function reads a `ContextVar`, or sets and resets one, as libraries do in eager.",
     Remedy.TRACE,
-    before(UserDefinedObjectVariable, "call_method", _use_context),
+    before(ContextVarVariable, "call_method", _use_context),
     before(OutputGraph, "compile_subgraph", _refuse_lasting_settings),
 )
 def context_variables(wrap: Any) -> Any:

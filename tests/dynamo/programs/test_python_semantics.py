@@ -20,7 +20,8 @@ def test_returned_generator_accepts_send(wrap):
     return squashed, next(totals), totals.send(torch.ones(2))
 
 
-@scenario("pytorch#146628")
+# From torch 2.14 on, Dynamo does not resume a function that holds a running generator.
+@scenario("pytorch#146628", may_skip_capture=torch.__version__ >= "2.14")
 def test_generator_stays_lazy_across_a_graph_break(wrap):
     def halvings(state):
         for _ in range(3):

@@ -8,6 +8,7 @@ A program may say how to `call` the function, how to `finish` a result, and how 
 import textwrap
 
 import pytest
+import torch
 
 from tests.dynamo.programs.harness import scenario
 from tests.dynamo.programs.relatives import (
@@ -47,6 +48,8 @@ NO_GRAPH = {
     *("set_subclass_compared", "stop_inside_generator", "tuple_subclass_index"),
     *("two_instances_one_dict", "type_of_iterators", "weak_reference_made_inside"),
 }
+if "2.14" <= torch.__version__ < "2.16":  # It misses the global that an inlined call has made.
+    NO_GRAPH.add("generator_kept_in_global")
 
 
 @pytest.mark.parametrize(
