@@ -34,7 +34,7 @@ def test_an_entry_mends_the_fault_that_its_probe_shows(entry, caplog):
 def test_every_action_takes_all_the_arguments_of_its_target():
     """One that did not would turn a rare path of Dynamo's into a graph break or an error."""
     misfits = []
-    for entry, patch in ((entry, patch) for entry in CONSTRUCTS for patch in entry.patches):
+    for entry, patch in ((each, patch) for each in CONSTRUCTS for patch in each.patches):
         if patch.when in ("once", "needs") or patch.owner is patching.HANDLERS:
             continue
         target = getattr(patch.owner, patching._spelling(entry.name, patch))
