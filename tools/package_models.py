@@ -26,9 +26,10 @@ MODELS = {
 BATCHES = (1, 2, 5)
 
 _SLIM_PROCESS = """
-import json, statistics, sys, time, torch, torch._inductor
+import json, statistics, sys, time, torch
 sys.modules["inductor_safe"] = None
-package = torch._inductor.aoti_load_package(sys.argv[1] + ".pt2")
+loader = torch._C._aoti.AOTIModelPackageLoader(sys.argv[1] + ".pt2", "model", False, 1, -1)
+package = lambda *inputs: loader.run(list(inputs))[0]
 eager = torch.load(sys.argv[1] + ".eager", weights_only=False) if sys.argv[2] != "0" else None
 names, answers = torch.load(sys.argv[1] + ".answers")
 for inputs, expected in answers:
@@ -83,7 +84,6 @@ def build(name: str, folder: Path, **overrides: Any) -> None:
 
 def run(name: str, folder: Path, rounds: int = 0) -> list[dict[str, Any]]:
     slim = {"PATH": str(folder), "CXX": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    slim["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or torch's loader looks for a compiler
     command = [sys.executable, "-c", _SLIM_PROCESS, str(folder / name), str(rounds)]
     printed = subprocess.check_output(command, env=os.environ | slim, text=True)
     return [json.loads(line) for line in printed.splitlines()]

@@ -19,7 +19,7 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def aoti_compile_and_package(
-    exported: ExportedProgram,
+    exported_program: ExportedProgram,
     *,
     package_path: File | None = None,
     inductor_configs: Mapping[str, Any] | None = None,
@@ -31,7 +31,7 @@ def aoti_compile_and_package(
     """
     from inductor_safe.deployment.making import make_package  # loading needs none of this
 
-    return make_package(exported, package_path, inductor_configs or {})
+    return make_package(exported_program, package_path, inductor_configs or {})
 
 
 def aoti_load_package(path: File, run_single_threaded: bool = False) -> Any:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 
@@ -26,8 +26,6 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.compat.stock import SkipFrame
 from inductor_safe.dynamo.patching import always, before, is_ours, our_translator
-
-T = TypeVar("T")
 
 # An instruction, with the instructions of the calls that lead to it.
 Site = tuple[tuple[Any, int], ...]
@@ -56,7 +54,7 @@ def _lessons() -> _Lessons:
     return vars(our_translator.get().speculation_log).setdefault("inductor_safe", _Lessons())
 
 
-def notes(topic: str, start: Callable[[], T]) -> T:
+def notes(topic: str, start: Callable[[], object]) -> Any:
     """What an entry remembers during one pass over a frame."""
     kept = vars(our_translator.get()).setdefault("inductor_safe", {})
     if topic not in kept:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
+from inductor_safe import environment
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import held
 from inductor_safe.ir.expr import Expr, Number, Parameter, constant
@@ -25,6 +26,23 @@ class Refusal(Exception):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Refusal(otherwise)
+
+
+def _unsteady_targets() -> tuple[torch.dtype, ...]:
+    """On ARM, ATen's vector and scalar loops convert a double to these in different ways."""
+    if not environment.is_arm():
+        return ()
+    has_sve = torch.backends.cpu.get_cpu_capability().startswith("SVE")
+    return (torch.int8, torch.int16, torch.int32, *[torch.float16] * has_sve)
+
+
+_UNSTEADY_TARGETS = _unsteady_targets()
+
+
+def converted(elements: Expr, dtype: torch.dtype) -> Expr:
+    is_unsteady = elements.dtype == torch.float64 and dtype in _UNSTEADY_TARGETS
+    require(not is_unsteady, "ATen's conversion depends on the element's place")
+    return elements.to(dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +116,10 @@ class Call:
             index = self.index if index is None else index
             trailing = index[len(index) - x.layout.rank :]
             pairs = zip(trailing, x.layout.sizes, strict=True)
-            value = x.at([ZERO if size == 1 else at for at, size in pairs])
-        elif isinstance(x, Symbolic):
-            value = Parameter(x.dtype, (), x.value)
+            elements = x.at([ZERO if size == 1 else at for at, size in pairs])
+            return converted(elements, dtype or self.dtype)
+        if isinstance(x, Symbolic):
+            value: Expr = Parameter(x.dtype, (), x.value)
         else:
             require(isinstance(x, (int, float)), f"an operand is a {type(x).__name__}")
             require(isinstance(x, float) or -(2**63) <= x < 2**63, "an integer is too large")

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from inductor_safe.forms import Form
-from inductor_safe.forms.call import Call, Operand, Refusal, Symbolic, require
+from inductor_safe.forms.call import Call, Operand, Refusal, Symbolic, converted, require
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.expr import Expr, Load
 from inductor_safe.ir.index import Index
@@ -103,7 +103,7 @@ def check_signature(form: Form, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def run_form(form: Form, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Lowered:
     result = form.arithmetic(call, *args, **kwargs)
     values = result if isinstance(result, tuple) else (result,)
-    rounded = tuple(v.to(out.dtype) for v, out in zip(values, call.outputs, strict=True))
+    rounded = tuple(converted(v, out.dtype) for v, out in zip(values, call.outputs, strict=True))
     return Lowered(rounded, tuple(call.assumptions), call.domain)
 
 

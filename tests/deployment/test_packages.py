@@ -24,7 +24,7 @@ def run_without_us(script, folder, **variables):
     """In a process that has no compiler, and cannot import this package."""
     blocked = "import runpy, sys; sys.modules['inductor_safe'] = None; runpy.run_path(sys.argv[1])"
     slim = {"PATH": str(folder), "CXX": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    slim |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "empty"), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    slim |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "empty")}
     command = [sys.executable, "-c", blocked, script]
     subprocess.run(command, cwd=folder, env=os.environ | slim | variables, check=True)
 
@@ -51,6 +51,12 @@ def test_a_cpp_program_gets_eagers_bits(documented):
 
 def test_torchs_loader_needs_neither_us_nor_a_compiler(documented):
     run_without_us("serve.py", documented[0])
+
+
+def test_torchs_python_loader_opens_it_too(documented):
+    model = torch._inductor.aoti_load_package(str(documented[0] / "scorer.pt2"))
+    for x, expected in torch.load(documented[0] / "answers.pt"):
+        assert_same_bits(model(x), expected)
 
 
 def ops_called(model, x):

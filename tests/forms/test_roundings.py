@@ -11,7 +11,9 @@ def test_a_double_just_past_a_tie_of_float16():
         torch.stack([ties + step for step in (-(2.0**-40), 0, 2.0**-40)])
         * 2.0 ** torch.tensor([-16, 0, 9])[:, None, None]
     )
-    fused(lambda x: ((x * -1).half(), (x * 1).half(), (x * 1).bfloat16()), x)
+    # With SVE, ATen rounds once or twice by the layout, so the conversion is left to it.
+    aten_calls = ["_to_copy"] * 2 * torch.backends.cpu.get_cpu_capability().startswith("SVE")
+    fused(lambda x: ((x * -1).half(), (x * 1).half(), (x * 1).bfloat16()), x, aten_calls=aten_calls)
 
 
 def test_zeros_of_both_signs_against_a_bound():

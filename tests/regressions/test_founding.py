@@ -113,7 +113,7 @@ def test_sparse_addmv_between_dense_steps():
     return fn, (torch.randn(40), torch.randn(40))
 
 
-@case("pytorch, sparse triangular_solve without MKL")
+@case("pytorch, sparse triangular_solve without MKL", raises=not torch.backends.mkl.is_available())
 def test_sparse_triangular_solve_between_dense_steps():
     matrix = (torch.randn(40, 40).relu() + 4 * torch.eye(40)).triu().to_sparse_csr()
 

@@ -367,7 +367,7 @@ def test_every_program_is_checked_on_the_first_call_that_runs_it(monkeypatch):
         return judge(self, graph, compiled, call)
 
     monkeypatch.setattr(per_graph.Judge, "against_eager", listen)
-    step = checked(lambda w, total, x: (total.add_(x), w.sin().sum(), w.cos().sum())[1:])
+    step = checked(lambda w, total, x: (total.add_(x * 2), w.sin().sum(), w.cos().sum())[1:])
     weight, memory = torch.ones(4, requires_grad=True), torch.ones(5)
     step(weight, memory[:4], memory[1:])  # overlapping, so it runs eagerly
     assert calls == []

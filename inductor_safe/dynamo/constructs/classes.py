@@ -144,7 +144,8 @@ def instance_checks(wrap: Any) -> Any:
 def _refuse_copy(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
     cls = type(variable.value)
     if name == "__reduce_ex__" and not _defines(cls, name):
-        has_members = issubclass(cls, list | dict | set | tuple) or getattr(cls, "__slots__", ())
+        slots = getattr(cls, "__slots__", ())
+        has_members = issubclass(cls, list | dict | set | tuple) or bool(slots)
         if has_members or any(_defines(cls, method) for method in _CONTROL_COPIES):
             leave_to_python("a copy of an object that is more than its attributes")
 

@@ -155,7 +155,8 @@ def stale_properties(wrap: Any) -> Any:
 
 def _unbind(variable: Any, translator: Any, *_: Any, **__: Any) -> Any:
     if type(variable) is TensorVariable and variable.requires_grad and variable.ndim:
-        return list(variable.call_method(translator, "unbind", [], {}).items)
+        rows: Any = variable.call_method(translator, "unbind", [], {})
+        return list(rows.items)
     return None
 
 
