@@ -30,7 +30,7 @@ FAULTS = [
     *_area("forms", "inductor_safe/forms",
         ("alpha's zero keeps its sign", "arithmetic.py", "-scale if call.is_float(alpha) else 0 - scale", "-scale", _PROMOTION),
         ("a single factor is rounded to 16 bits", "arithmetic.py", "if is_single and call.dtype in HALF_FLOATS", "if False", _PROMOTION),
-        ("floor division truncates", "arithmetic.py", "quotient - 1, quotient)", "quotient, quotient)", "regressions/test_integers.py::test_floor_division_rounds_down[native]"),
+        ("floor division truncates", "arithmetic.py", "quotient - 1, quotient)", "quotient, quotient)", "forms/test_table.py::test_every_form_gives_atens_bits_on_its_probes[int32]"),
         ("a tail is half as long", "tails.py", "vectorised = 2 * call", "vectorised = call", "forms/test_tails.py"),
         ("two broadcast operands are vectorised", "tails.py", "steps.count(0) > 1", "steps.count(0) > 0", "forms/test_tails.py::test_broadcast_and_strided_operands_take_atens_other_loops"),
         ("clamp loses NaN", "comparisons.py", "larger_or_second(low, x)", "larger_or_second(x, low)", "regressions/test_special_values.py -k native"),
