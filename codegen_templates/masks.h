@@ -34,6 +34,13 @@ SAFE_INLINE bool any_lane(M mask) {
     return signs != 0;
   }
 #endif
+#ifdef SAFE_AVX512
+  if constexpr (sizeof(M) == 64) {
+    uint16_t signs;
+    asm("vpmovd2m %1, %0" : "=k"(signs) : "v"(mask));
+    return signs != 0;
+  }
+#endif
   return fold_halves(mask, [](auto a, auto b) SAFE_LAMBDA { return a | b; }) != 0;
 }
 

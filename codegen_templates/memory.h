@@ -56,6 +56,34 @@ SAFE_INLINE Vec<Held<T>, L> load(const T* from, Full<L>) {
   return decode<T>(__builtin_convertvector(read_vector<Vec<Raw<T>, L>>(from), V));
 }
 
+#ifdef SAFE_AVX512
+// The smallest register that holds N bytes.
+template <int N>
+using BytesRegister = std::enable_if_t<N <= 64, Vec<char, (N > 32 ? 64 : N > 16 ? 32 : 16)>>;
+
+SAFE_INLINE uint64_t lowest_bits(int count) {
+  return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << greater_of(count, 0)) - 1;
+}
+
+// Of a `Whole`, only the first `bytes` are read or written. Those that are not read are zero.
+template <class Whole>
+SAFE_INLINE Whole read_first(const void* from, int bytes) {
+  BytesRegister<sizeof(Whole)> value;
+  asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+      : "=v"(value)
+      : "m"(*static_cast<const char (*)[sizeof value]>(from)), "Yk"(lowest_bits(bytes)));
+  return read_vector<Whole>(&value);
+}
+
+template <class Whole>
+SAFE_INLINE void write_first(void* to, const Whole& whole, int bytes) {
+  BytesRegister<sizeof(Whole)> value{};
+  __builtin_memcpy(&value, &whole, sizeof whole);
+  asm("vmovdqu8 %1, %0%{%2%}"
+      : "+m"(*static_cast<char (*)[sizeof value]>(to))
+      : "v"(value), "Yk"(lowest_bits(bytes)));
+}
+#else
 // Copies 1 to 64 bytes without a call into libc.
 __attribute__((noinline)) inline void copy_short(void* to, const void* from, int bytes) {
   auto* target = static_cast<char*>(to);
@@ -72,6 +100,19 @@ __attribute__((noinline)) inline void copy_short(void* to, const void* from, int
   else both_ends(Full<1>{});
 }
 
+template <class Whole>
+SAFE_INLINE Whole read_first(const void* from, int bytes) {
+  Whole whole{};
+  copy_short(&whole, from, bytes);
+  return whole;
+}
+
+template <class Whole>
+SAFE_INLINE void write_first(void* to, const Whole& whole, int bytes) {
+  copy_short(to, &whole, bytes);
+}
+#endif
+
 template <int L, class T>
 SAFE_INLINE Vec<Held<T>, L> load(const T* from, int count) {
 #ifdef SAFE_AVX2
@@ -86,9 +127,8 @@ SAFE_INLINE Vec<Held<T>, L> load(const T* from, int count) {
     return value;
   }
 #endif
-  T padded[L] = {};
-  copy_short(padded, from, count * sizeof(T));
-  return load<L>(padded, Full<L>{});
+  const auto padded = read_first<Vec<Raw<T>, L>>(from, count * sizeof(T));
+  return load<L>(reinterpret_cast<const T*>(&padded), Full<L>{});
 }
 
 // One element in every lane.
@@ -149,14 +189,24 @@ SAFE_INLINE void store(T* to, V value, Full<L>) {
     return;
   }
 #endif
+#ifdef SAFE_AVX512
+  if constexpr (sizeof(T) < 4 && is_register<V>) {
+    // Left to itself, GCC 12 narrows to bytes one lane at a time.
+    BytesRegister<L * sizeof(T)> packed;
+    if constexpr (sizeof(T) == 1) asm("vpmovdb %1, %0" : "=v"(packed) : "v"(encode<T>(value)));
+    else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(encode<T>(value)));
+    __builtin_memcpy(to, &packed, L * sizeof(T));
+    return;
+  }
+#endif
   write_vector(to, __builtin_convertvector(encode<T>(value), Vec<Raw<T>, L>));
 }
 
 template <class T, class V>
 SAFE_INLINE void store(T* to, V value, int count) {
-  T padded[lanes_of<V>];
-  store(padded, value, Full<lanes_of<V>>{});
-  copy_short(to, padded, count * sizeof(T));
+  Vec<Raw<T>, lanes_of<V>> padded;
+  store(reinterpret_cast<T*>(&padded), value, Full<lanes_of<V>>{});
+  write_first(to, padded, count * sizeof(T));
 }
 
 // Lane i goes to `to[offset(i)]`.
@@ -170,10 +220,8 @@ SAFE_INLINE void scatter(T* to, Offset offset, V value, Count count) {
 // Masks of one byte per lane, for a loop that does nothing but combine them.
 template <int L, class Count>
 SAFE_INLINE Vec<int8_t, L> load_bytes(const Bool* from, Count count) {
-  Vec<int8_t, L> bytes{};
-  if constexpr (is_full<Count>) bytes = read_vector<Vec<int8_t, L>>(from);
-  else copy_short(&bytes, from, count);
-  return bytes != 0;
+  if constexpr (is_full<Count>) return read_vector<Vec<int8_t, L>>(from) != 0;
+  else return read_first<Vec<int8_t, L>>(from, count) != 0;
 }
 
 template <int L>
@@ -185,7 +233,7 @@ template <class V, class Count>
 SAFE_INLINE void store_bytes(Bool* to, V mask, Count count) {
   const V bytes = mask & 1;
   if constexpr (is_full<Count>) write_vector(to, bytes);
-  else copy_short(to, &bytes, count);
+  else write_first(to, bytes, count);
 }
 
 // Room for one value of a block between two stages. Whole vectors may be read and written at
