@@ -30,6 +30,13 @@ SAFE_INLINE Widened<T, lanes_of<V>> encode(V value) {
   else return value;
 }
 
+// Asks for the line that lies one block further on. A prefetch never faults.
+template <class T>
+SAFE_INLINE T* fetching_ahead(T* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));
+  return address;
+}
+
 template <class T>
 SAFE_INLINE Raw<T> raw_at(const T* from) {
   return read_vector<Raw<T>>(from);

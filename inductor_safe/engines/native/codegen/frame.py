@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import sympy
 
+from inductor_safe.engines.native.codegen.streams import streamed_buffers
 from inductor_safe.engines.native.codegen.transposes import patches_for
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Expr, Spread, walk
@@ -41,6 +42,8 @@ class Frame:
         has_spread = any(isinstance(expr, Spread) for expr in walk(kernel.roots))
         self.in_strips = kernel.domain.sweep == Sweep.COLUMNS and has_spread
         self.patches = patches_for(kernel, hints)
+        streamed = () if self.patches else streamed_buffers(kernel, hints)
+        self.streams = {self.buffers[name] for name in streamed}
 
     def goes_by_row(self, level: Level) -> bool:
         """Whether a block is one row of a strip or patch, with the rows `above` it in scratch."""

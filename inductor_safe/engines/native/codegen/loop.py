@@ -123,6 +123,9 @@ class Loop:
         level = self.stage.level
         return f"{self.frame.slot(level, expr)} + (p - {BOUNDS[level][0]}) + i"
 
+    def _in_stream(self, buffer: str, address: str) -> str:
+        return f"fetching_ahead({address})" if buffer in self.frame.streams else address
+
     def _store(self, store: Store) -> None:
         value, buffer = self._value(store.value, self.body), self.frame.buffers[store.buffer]
         if store.value.dtype.itemsize == 8:
@@ -130,7 +133,8 @@ class Loop:
         index, addresses = store.index, self.addresses
         if index.step in (0, 1) and not addresses.is_by_lane(index):
             function = "store_bytes" if self.on_bytes else "store"
-            line = f"{function}({buffer} + {addresses.at_start(index)} + i, {value}, count);"
+            address = self._in_stream(buffer, f"{buffer} + {addresses.at_start(index)} + i")
+            line = f"{function}({address}, {value}, count);"
         else:
             line = f"scatter({buffer}, {_per_lane(addresses.at_lane(index))}, {value}, count);"
         self.body.lines.append(line)
@@ -237,7 +241,10 @@ class Loop:
         if is_regular and not lane_guards and index.step in (0, 1):
             start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
             kind = "_bytes<L>" if self.on_bytes else "<L>"
-            return f"load{kind}({start} + i, count)" if index.step else f"broadcast{kind}({start})"
+            if not index.step:
+                return f"broadcast{kind}({start})"
+            address = f"{start} + i" if lookups else self._in_stream(buffer, f"{start} + i")
+            return f"load{kind}({address}, count)"
         if is_regular and not lane_guards and index.step in (2, -1):
             start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
             return f"load_every<{index.step}, L>({start} + i * {index.step}, count)"

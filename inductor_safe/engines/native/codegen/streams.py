@@ -1,0 +1,27 @@
+"""Which of a kernel's tensors are worth fetching ahead of its loops.
+
+A block goes through several stages, and the hardware's prefetcher stops while a stage touches no
+tensor. Asking for the next block's lines keeps memory busy in the meantime.
+"""
+
+from __future__ import annotations
+
+from inductor_safe.ir.nest import Kernel, Sweep
+from inductor_safe.ir.sizes import Hints, hint
+
+# Anything smaller is likely to be in the cache already.
+_FEWEST_BYTES = 256 * 1024
+
+
+def streamed_buffers(kernel: Kernel, hints: Hints) -> frozenset[str]:
+    """The large tensors of which a sweep in order of memory visits a good part."""
+    if kernel.domain.sweep in (Sweep.COLUMNS, Sweep.LAYERS):
+        return frozenset()
+    elements = hint(kernel.domain.elements, hints)
+    return frozenset(
+        name
+        for name, layout in {**kernel.inputs, **kernel.outputs}.items()
+        if _FEWEST_BYTES // layout.dtype.itemsize
+        <= hint(layout.span, hints)
+        <= 2 * min(elements, hint(layout.numel, hints))
+    )
