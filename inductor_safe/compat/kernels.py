@@ -15,12 +15,25 @@ with required_of_torch():
 
 
 # These ops exist only in a torch that was built with MKL and oneDNN.
-def pack_for_mkl(weights: Tensor, rows: int) -> Tensor:
-    return torch.ops.mkl._mkl_reorder_linear_weight(weights, rows)
+def can_pack_linear(dtype: torch.dtype) -> bool:
+    """Eager multiplies float32 with MKL, and 16-bit floats with oneDNN if the CPU suits it."""
+    if dtype == torch.float32:
+        return bool(torch.backends.mkl.is_available())
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
-def linear_by_mkl(x: Tensor, packed: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkl._mkl_linear(x, packed, weights, bias, len(x))
+def pack_linear(weights: Tensor, rows: int) -> Tensor:
+    if weights.dtype == torch.float32:
+        return torch.ops.mkl._mkl_reorder_linear_weight(weights, rows)
+    return torch.ops.mkldnn._reorder_linear_weight(weights, rows)
+
+
+def packed_linear(x: Tensor, packed: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    if weights.dtype == torch.float32:
+        return torch.ops.mkl._mkl_linear(x, packed, weights, bias, len(x))
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 def memory_of_opaque(tensor: Tensor) -> tuple[int, int]:

@@ -36,7 +36,7 @@ _STREAM_BYTES = 2**19
 
 @dataclass(frozen=True)
 class Method:
-    """One candidate. "packed by torch" is MKL's packed linear or oneDNN's packed convolution."""
+    """One candidate. "packed by torch" is a packed linear or convolution of MKL's or oneDNN's."""
 
     route: Route | Literal["packed by torch"] = "tiles"
     turned: bool = False  # computes the transposed product

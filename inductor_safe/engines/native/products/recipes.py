@@ -49,7 +49,7 @@ def candidates(problem: Problem, out: Placement, order: Order | None) -> Iterato
         for method in _methods(problem, out):
             if can_follow(method, order):
                 yield Recipe(out, method, order)
-    if problem.is_frozen and problem.dtype == torch.float32 and _torch_packs(problem):
+    if problem.is_frozen and _torch_packs(problem):
         yield Recipe(out, Method("packed by torch", prepacked=True), None)
 
 
@@ -78,10 +78,10 @@ def _torch_packs(problem: Problem) -> bool:
     if not torch.backends.mkldnn.is_available() or not core.get_mkldnn_enabled():
         return False
     if problem.window:
-        return len(problem.left.sizes) == 4
+        return len(problem.left.sizes) == 4 and problem.dtype == torch.float32
     is_linear = problem.right.strides == (1, problem.right.sizes[0])
     has_plain_bias = not problem.bias or problem.bias.sizes == problem.right.sizes[1:]
-    return is_linear and has_plain_bias and torch.backends.mkl.is_available()
+    return is_linear and has_plain_bias and kernels.can_pack_linear(problem.dtype)
 
 
 def runner(problem: Problem, recipe: Recipe) -> Runner:
@@ -146,9 +146,9 @@ def _packed_by_torch(problem: Problem) -> Runner:
 
     def linear(left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None) -> Tensor:
         assert owner is not None
-        pack = lambda view: kernels.pack_for_mkl(view.detach().t(), rows)  # noqa: E731
+        pack = lambda view: kernels.pack_linear(view.detach().t(), rows)  # noqa: E731
         weights = frozen.packed(owner, right, form, pack)
-        return kernels.linear_by_mkl(left, weights, right.t(), bias)
+        return kernels.packed_linear(left, weights, right.t(), bias)
 
     def convolution(
         left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None

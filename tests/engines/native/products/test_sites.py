@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from inductor_safe import environment, explain
+from inductor_safe.compat import kernels
 from inductor_safe.decisions import ProductChoice, listening
 from inductor_safe.engines.native.products import findings, frozen, tuner, tuning
 from inductor_safe.testing import assert_same_bits
@@ -93,6 +94,27 @@ def test_frozen_weights_are_packed_once_and_again_after_a_change():
     torch.compiler.reset()
     gc.collect()
     assert key not in frozen._copies
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@torch.no_grad()
+def test_torchs_packed_linear_is_a_candidate_with_freezing(dtype, monkeypatch):
+    if not kernels.can_pack_linear(dtype):
+        pytest.skip("torch packs no such weights on this CPU")
+    timed = []
+
+    def gains(bench, recipes):
+        timed.extend(recipe.method.route for recipe in recipes)
+        yield
+        return {r: 0.5 if r.order else 3.0 for r in recipes}
+
+    monkeypatch.setattr(tuning.ProductBench, "gains", gains)
+    model, x = (one.to(dtype) for one in layer())
+    run = compiled(model, options={"freezing": True})
+    for _ in range(2):
+        assert_same_bits(run(x), model(x))
+        model.weight.mul_(2)
+    assert "packed by torch" in timed
 
 
 @torch.no_grad()
