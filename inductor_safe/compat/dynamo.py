@@ -152,6 +152,16 @@ def formatted(translator: Any, template: str, args: list[Any], kwargs: dict[str,
     return create(*leading, template, args, kwargs)
 
 
+def innermost_compiled_call() -> Any:
+    """What compiles the frames of the nearest compiled function on the stack, if there is one."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):
+            return eval_frame._stance.backend or frame.f_locals["callback"]
+        frame = frame.f_back
+    return None
+
+
 def always_run(code: CodeType, instead_of: CodeType) -> ConvertFrameReturn:
     """Has Dynamo run `code` in place of another, for this backend and with no guard."""
     input_codes.add(instead_of)  # so that `torch.compiler.reset` forgets it

@@ -48,4 +48,7 @@ def compiled_for(side: str, function: Callable[..., Any]) -> Callable[..., Any]:
         options = _OURS | {"engine": "inductor" if side == "ours wrapped" else "native"}
     if side in FROZEN:
         options = (options or {}) | {"freezing": True}
-    return torch.compile(function, backend=backend, options=options, dynamic=False)
+    # Together the sides would reach the recompile limit, and then run one another's code.
+    return torch.compile(
+        function, backend=backend, options=options, dynamic=False, isolate_recompiles=True
+    )

@@ -9,6 +9,7 @@ from inductor_safe.dynamo.constructs import (  # noqa: F401
     identity,
     lookups,
     optimizers,
+    other_backends,
     python_numbers,
     questions,
     regions,
