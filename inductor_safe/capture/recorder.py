@@ -141,6 +141,8 @@ class Recorder(TorchDispatchMode):
         result = self.evaluate(func, args, kwargs)
         if shapes != _written_shapes(func, args, kwargs):
             raise Untraceable(f"{func} resizes a tensor in place")
+        if name.startswith("_foreach_"):  # eager's loop counts its writes, and the fake does not
+            torch.autograd.graph.increment_version(written_arguments(func, args, kwargs))
         if name == "native_batch_norm" and args[5] and args[3] is not None:
             func = aten._native_batch_norm_legit.default  # the same kernel; admits its writes
         elif name == "_reshape_alias":

@@ -49,6 +49,8 @@ def _calls(
         for other in layouts[1:]:
             if not other or other.dtype != first.dtype or other.sizes not in (first.sizes, ()):
                 return None
+        if name == "_foreach_mul_" and not is_tensor[1] and first.dtype.itemsize == 2:
+            return None  # `mul_.Scalar` rounds the number to 16 bits first, which `mul` does not
         kwargs = dict(node.kwargs)
         if op in (aten.addcdiv.default, aten.addcmul.default) and len(args) == 4:
             if is_tensor[3]:

@@ -66,6 +66,15 @@ def test_bfloat16_and_a_tensor_for_the_rate():
     assert graphs_of_exact_run(Rated, {}, lambda: parameters(torch.bfloat16))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_16_bits_with_foreach(name, dtype):
+    kind, options = OPTIMIZERS[name]
+    options = options | {"foreach": True, "lr": 0.3}
+    strict = {"on_mismatch": "raise"}
+    assert graphs_of_exact_run(kind, options, lambda: parameters(dtype), options=strict)
+
+
 def test_other_updates_stay_eager():
     def overlapping():
         memory = values(400_000)

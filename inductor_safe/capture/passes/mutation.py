@@ -116,6 +116,8 @@ def _is_plain_update(node: Node, twin: OpOverload, memory: Memory, evaluate: Eva
     before: Tensor = target.meta["val"]
     if before.is_conj() or before.is_neg():
         return False
+    if node.target is aten.mul_.Scalar and before.dtype.itemsize == 2:
+        return False  # it rounds the number to 16 bits first, which its twin does not
     is_division = twin._opname in _DIVISIONS and isinstance(node.args[1], Node)
     if is_division and not before.is_floating_point():
         return False  # at a zero divisor it raises, with the elements before it written

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from inductor_safe.common.plain_eager import flushes_denormals
 from inductor_safe.compat import core, kernels
 from inductor_safe.engines.native.codegen import pages
 from inductor_safe.engines.native.products import frozen
@@ -121,6 +122,8 @@ class _OwnKernels:
         first, second = (right, left) if self._method.turned else (left, right)
         if self._method.prepacked:
             assert owner is not None
+            if flushes_denormals():  # every kernel declines then, the one that packs too
+                return None
             second = frozen.packed(owner, right, self._form, self._pack)
         if not self._kernel(self._plan.address, first, second, bias, out):
             return None

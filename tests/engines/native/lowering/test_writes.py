@@ -32,6 +32,27 @@ def test_foreach_ops_fuse_per_tensor():
     assert (len(graph.kernels), graph.aten_calls) == (2, ())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("factor", [0.9, [0.9, 1.1]], ids=str)
+def test_foreach_mul_in_place_rounds_its_number_as_eager_does(dtype, factor):
+    def scaled(x, y):
+        tensors = [x + 1, y + 1]
+        torch._foreach_mul_(tensors, factor)
+        return tensors, torch.ops.aten.mul_.Scalar(x - 1, 0.9)
+
+    inputs = torch.randn(2, 999).to(dtype).unbind()
+    assert_same_bits(torch.compile(scaled, backend="inductor_safe")(*inputs), scaled(*inputs))
+
+
+def test_a_foreach_write_shows_in_the_version_where_eagers_does():
+    def scale(counted, quiet):
+        torch._foreach_mul_([counted, quiet.data], 0.9)
+
+    counted, quiet = torch.ones(37), torch.ones(37)
+    torch.compile(scale, backend="inductor_safe", fullgraph=True)(counted, quiet)
+    assert (counted._version, quiet._version) == (1, 0)
+
+
 def test_a_write_into_most_of_a_new_tensor_needs_no_pass_of_its_own():
     def fn(u):
         new = u.clone()

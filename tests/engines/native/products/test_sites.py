@@ -118,6 +118,19 @@ def test_torchs_packed_linear_is_a_candidate_with_freezing(dtype, monkeypatch):
 
 
 @torch.no_grad()
+def test_a_frozen_weight_may_change_while_denormals_are_flushed():
+    model, x = layer()
+    run = compiled(model, options={"freezing": True})
+    run(x)
+    model.weight.mul_(2)
+    torch.set_flush_denormal(True)
+    try:
+        assert_same_bits(run(x), model(x))
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@torch.no_grad()
 def test_without_freezing_nothing_is_kept_of_a_weight():
     model, x = layer()
     run = compiled(model)
