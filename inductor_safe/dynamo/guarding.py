@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,6 +92,13 @@ def before_class_lookup(action: Callable[[type, str], object]) -> list[Patch]:
         before(InstructionTranslatorBase, "_load_attr", in_instruction),
         before(GetAttrBuiltinVariable, "call_function", in_getattr),
     ]
+
+
+def moves_in(entries: dict[Any, Any]) -> list[int]:
+    """`move_to_end` leaves the underlying dict, whose order Dynamo guards, as it was."""
+    places = {key: place for place, key in enumerate(dict.keys(entries))}
+    keys = OrderedDict.keys(entries) if isinstance(entries, OrderedDict) else places
+    return [places[key] for key in keys]
 
 
 def can_guard(source: Any) -> bool:

@@ -25,8 +25,8 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     UNKNOWN,
     before_class_lookup,
-    guard,
     guard_that,
+    guard_together,
     is_programs,
     source_for,
     type_of,
@@ -188,15 +188,29 @@ def _is_deletion(variable: Any) -> bool:
     return type(variable).__name__ == "DeletedVariable"
 
 
+def _guard_own_attribute(item: Any, name: str) -> None:
+    """Deleting an attribute succeeds only if the instance itself has it."""
+
+    def has_it(found: Any) -> bool:
+        return name in object.__getattribute__(found, "__dict__")
+
+    if type(item.value).__dictoffset__ and value_at(item.source) is item.value:
+        is_there = has_it(item.value)
+        text = f"{item.source.name} {'has' if is_there else 'lacks'} its own {name}"
+        guard_together([item.source], lambda found: has_it(found) == is_there, text)
+
+
+def _guard_deletion(item: Any, translator: Any, name: Any, value: Any, *_: Any) -> None:
+    if (value is None or _is_deletion(value)) and name.is_python_constant():
+        _guard_own_attribute(item, name.as_python_constant())
+
+
 def _check_deletion(effects: Any, item: Any, name: str, value: Any, *_: Any, **__: Any) -> None:
     if not isinstance(item, UserDefinedObjectVariable) or not type(item.value).__dictoffset__:
         return
     is_there = name in object.__getattribute__(item.value, "__dict__")
     if _is_deletion(value) and value_at(item.source) is item.value:
-        if is_there:
-            guard(item.source, "HASATTR", attr=name)
-        else:
-            guard(item.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+        _guard_own_attribute(item, name)
     elif is_there and _is_deletion(effects.store_attr_mutations.get(item, {}).get(name)):
         leave_to_python("an attribute that is deleted and set again")
 
@@ -207,10 +221,11 @@ def _refuse_deletion(variable: Any, translator: Any, name: str, *_: Any, **__: A
 
 
 @construct(
-    "An attribute is set and deleted. Dynamo drops both, even once the object has it beforehand.",
+    "An attribute is deleted, and Dynamo does not guard on whether the object had it beforehand.",
     Remedy.GUARD,
     before(SideEffects, "store_attr", _check_deletion),
     *if_present(before(SideEffects, "store_instance_dict_attr", _check_deletion)),
+    before(UserDefinedObjectVariable, "method_setattr_standard|tp_setattro_impl", _guard_deletion),
     before(TensorVariable, "call_method", _refuse_deletion),
 )
 def deleted_attributes(wrap: Any) -> Any:

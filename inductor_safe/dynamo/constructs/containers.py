@@ -15,6 +15,7 @@ from inductor_safe.compat.dynamo import (
     ConstDictVariable,
     InstructionTranslatorBase,
     ListVariable,
+    OutputGraph,
     SetVariable,
     SideEffects,
     VariableBuilder,
@@ -22,9 +23,11 @@ from inductor_safe.compat.dynamo import (
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     guard,
+    guard_together,
     is_in_program,
     is_in_torch,
     is_programs,
+    moves_in,
     next_opname,
     type_of,
     value_at,
@@ -109,6 +112,30 @@ def _guard_keywords(variable: Any, builder: Any, value: Any) -> None:
 def order_of_keys(wrap: Any) -> Any:
     run = wrap(lambda x, gains: x * next(iter({**gains}.values())))
     return [run(torch.ones(2), gains) for gains in ({"a": 2, "b": 3}, {"b": 3, "a": 2})]
+
+
+def _has_moves(moves: list[int], entries: Any) -> bool:
+    return moves_in(entries) == moves
+
+
+def _guard_moves(_: Any, output: Any, *__: Any, **___: Any) -> None:
+    for source in output.guard_on_key_order:
+        if isinstance(entries := value_at(source), OrderedDict) and len(entries) > 1:
+            holds = functools.partial(_has_moves, moves_in(entries))
+            guard_together([source], holds, f"{source.name} keeps its order")
+
+
+@construct(
+    "The order of an `OrderedDict` matters, and `move_to_end` changes it between calls.",
+    Remedy.GUARD,
+    after(OutputGraph, "compile_subgraph", _guard_moves),
+)
+def moved_entries(wrap: Any) -> Any:
+    gains = OrderedDict(a=2, b=3)
+    run = wrap(lambda x: x * next(iter(gains.values())))
+    run(torch.ones(2))
+    gains.move_to_end("a")
+    return run(torch.ones(2))
 
 
 def _keep_bound(variable: Any, builder: Any, value: Any) -> None:

@@ -16,6 +16,7 @@ from inductor_safe.compat.dynamo import (
     ListIteratorVariable,
     LocalGeneratorObjectVariable,
     ObservedException,
+    OutputGraph,
     VariableTracker,
     convert_frame,
     has_ended,
@@ -227,11 +228,21 @@ def _close_at_return(translator: Any, *_: Any) -> None:
     _close_unreachable(translator, translator.stack[-1:])
 
 
+def _refuse_lost(compile_subgraph: Any, *args: Any, **kwargs: Any) -> Any:
+    """At a graph break, Dynamo forgets what is held only by a variable that is not read again."""
+    is_any_open = any(map(_is_in_try, notes("open generators", dict)))
+    compiled = compile_subgraph(*args, **kwargs)  # starts again if one of them is handed on
+    if is_any_open:
+        leave_frame_to_python("a generator that is inside its `try` at a graph break")
+    return compiled
+
+
 @construct(
     "A generator is dropped inside its `try` or `with`, which Python then leaves at once.",
     Remedy.TRACE,
     after(InstructionTranslatorBase, "step", _close_after_step),
     before(InstructionTranslator, "_return", _close_at_return),
+    around(OutputGraph, "compile_subgraph", _refuse_lost),
     report="pytorch#188834",
 )
 def abandoned_generators(wrap: Any) -> Any:

@@ -41,6 +41,7 @@ from inductor_safe.dynamo.guarding import (
     is_in_program,
     is_in_torch,
     is_programs,
+    moves_in,
     source_for,
     type_of,
     value_at,
@@ -66,14 +67,9 @@ _IMPLICIT = (
 )
 
 
-def _moves(hooks: Any) -> list[int]:
-    """`move_to_end` leaves the underlying dict, whose order Dynamo guards, as it was."""
-    return [*map(list(dict.keys(hooks)).index, hooks)]
-
-
 def _guard_hook_order(source: Any, name: str, moves: list[int]) -> None:
     text = f"{source.name}.{name} keeps its order"
-    guard_that(source, lambda found: _moves(getattr(found, name, {})) == moves, text)
+    guard_that(source, lambda found: moves_in(getattr(found, name, {})) == moves, text)
 
 
 def _guard_hooks(variable: Any, builder: Any, value: Any) -> None:
@@ -83,7 +79,7 @@ def _guard_hooks(variable: Any, builder: Any, value: Any) -> None:
     for name in (name for name in _HOOKS if name in vars(value)):
         guard(AttrSource(variable.source, name), "SEQUENCE_LENGTH")
         if len(hooks := vars(value)[name]) > 1 and value_at(variable.source) is value:
-            _guard_hook_order(variable.source, name, _moves(hooks))
+            _guard_hook_order(variable.source, name, moves_in(hooks))
 
 
 def _check_wrapper(builder: Any, value: Any) -> None:

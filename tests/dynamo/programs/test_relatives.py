@@ -47,6 +47,7 @@ NO_GRAPH = {
     *("reversed_dict_sees_writes", "reversed_sees_writes", "rows_written", "set_order"),
     *("set_subclass_compared", "stop_inside_generator", "tuple_subclass_index"),
     *("two_instances_one_dict", "type_of_iterators", "weak_reference_made_inside"),
+    "unread_generator_at_a_break",
 }
 if "2.14" <= torch.__version__ < "2.16":  # It misses the global that an inlined call has made.
     NO_GRAPH.add("generator_kept_in_global")

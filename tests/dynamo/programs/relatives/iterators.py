@@ -197,6 +197,16 @@ PROGRAMS = {
         def f(x):
             list(itertools.islice((log.append(n) for n in range(5)), 2))
             return x * len(log)""",
+    "unread_generator_at_a_break": """
+        def stream():
+            try: yield 1
+            finally: log.append('closed')
+        def f(x):
+            kept = stream()
+            next(kept)
+            torch._dynamo.graph_break()
+            log.append('after')
+            return x * 2""",
     "type_of_iterators": """
         f = lambda x: x + isinstance(enumerate([]), types.GeneratorType) + isinstance(operator.itemgetter(0), types.FunctionType) * 2""",
 }

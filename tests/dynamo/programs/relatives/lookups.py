@@ -217,6 +217,31 @@ PROGRAMS = {
         m = torch.compile(nn.Tanh(), backend='eager')
         m.register_forward_hook(lambda m, a, y: y * 2)
         f = lambda x: m(x) + 1""",
+    "deleted_attribute_appears": """
+        b = Box()
+        def f(x):
+            try: del b.k
+            except AttributeError: x = x - 1
+            return x * 2
+        def change(): b.k = 7""",
+    "deleted_attribute_is_gone": """
+        b, Box.k = Box(k=1), 2
+        def f(x):
+            try: del b.k
+            except AttributeError: x = x - 1
+            return x * 2""",
+    "ordered_dict_moved_and_written": """
+        d = collections.OrderedDict(a=1, b=2, c=0)
+        def f(x):
+            d['c'] = 3
+            return x * 2
+        finish = lambda y: (y, list(d))
+        def change(): d.move_to_end('a')""",
+    "ordered_dict_subclass_moved": """
+        class Gains(collections.OrderedDict): pass
+        d = Gains(a=2, b=3)
+        f = lambda x: x * list(d.values())[0]
+        def change(): d.move_to_end('a')""",
     "autocast_type_read": """
         f = lambda x: x.to(torch.get_autocast_dtype('cpu')) * 3
         change = lambda: torch.set_autocast_dtype('cpu', torch.float16)
