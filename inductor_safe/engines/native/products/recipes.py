@@ -147,16 +147,22 @@ def _packed_by_torch(problem: Problem) -> Runner:
     window, rows = problem.window, problem.left.sizes[0]
     form = ("torch", problem.left[:2], problem.right[:2], window, problem.threads)
 
-    def linear(left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None) -> Tensor:
+    def linear(
+        left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
+    ) -> Tensor | None:
         assert owner is not None
+        if not frozen.has_room(owner, right, form):
+            return None
         pack = lambda view: kernels.pack_linear(view.detach().t(), rows)  # noqa: E731
         weights = frozen.packed(owner, right, form, pack)
         return kernels.packed_linear(left, weights, right.t(), bias)
 
     def convolution(
         left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
-    ) -> Tensor:
+    ) -> Tensor | None:
         assert owner is not None and window is not None
+        if not frozen.has_room(owner, left, form):
+            return None
         options = (window.padding, window.stride, window.dilation, window.groups)
         weights = frozen.packed(
             owner, left, form, functools.partial(_blocked, options, right.shape)

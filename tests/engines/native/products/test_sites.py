@@ -118,6 +118,27 @@ def test_torchs_packed_linear_is_a_candidate_with_freezing(dtype, monkeypatch):
 
 
 @torch.no_grad()
+def test_a_frozen_weight_follows_a_step_that_counts_no_version():
+    model, x = layer()
+    run = compiled(model, options={"freezing": True})
+    run(x)
+    assert frozen.copies_of(model.weight)
+    model.weight.grad = torch.ones_like(model.weight)
+    torch.optim.Adam([model.weight], lr=0.5, fused=True).step()
+    assert_same_bits(run(x), model(x))
+
+
+def test_a_weight_has_room_for_only_a_few_copies():
+    weight = nn.Parameter(torch.ones(4, 4))
+    for rows in range(9):
+        if frozen.has_room(weight, weight, rows):
+            frozen.packed(weight, weight, rows, torch.clone)
+    assert len(frozen.copies_of(weight)) == 4
+    assert frozen.has_room(weight, weight, 0)
+    assert frozen.has_room(weight, weight[2:], 8)
+
+
+@torch.no_grad()
 def test_a_frozen_weight_may_change_while_denormals_are_flushed():
     model, x = layer()
     run = compiled(model, options={"freezing": True})
