@@ -242,3 +242,13 @@ def test_a_changing_size_that_becomes_one_gets_a_trace_of_its_own():
         return x[:, :n].t().contiguous(), x.new_ones(n, 3) + x[:n, :3]
 
     assert_compiled_exactly(lambda: (spread, [(torch.randn(6, 6), n) for n in (3, 4, 1, 0)]))
+
+    def unbacked(rows):
+        x = torch.randn(rows, 4)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        return (x,)
+
+    def turned(x):
+        return x.t().contiguous(), x * 2 + 1  # With one row, the first is the input itself.
+
+    assert_compiled_exactly(lambda: (turned, [unbacked(rows) for rows in (3, 1)]))

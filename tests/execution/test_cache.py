@@ -1,6 +1,7 @@
 """Warm starts."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -63,9 +64,10 @@ def test_autocast_is_part_of_the_key():
     def product(x):
         return (x @ x.T).detach()
 
-    start(product, (3, 9))
-    with torch.autocast("cpu"):
-        start(product, (3, 9))
+    for needs_gradient, is_on in itertools.product((True, False), (False, True)):
+        x = torch.randn(3, 9, requires_grad=needs_gradient)
+        with torch.autocast("cpu", enabled=is_on):
+            assert compare(lambda x=x: (product, (x,))).difference is None
 
 
 def test_another_environment_misses(traces, monkeypatch):
