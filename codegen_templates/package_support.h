@@ -4,10 +4,12 @@
 #include <ATen/Context.h>
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/inductor/aoti_runtime/model.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 
 #include "dispatcher_calls.h"
@@ -18,6 +20,12 @@ using Constants = std::vector<torch::aot_inductor::ConstantHandle>;
 
 inline const at::Tensor& tensor_of(AtenTensorHandle handle) {
   return *reinterpret_cast<const at::Tensor*>(handle);
+}
+
+inline int64_t span_of(const at::Tensor& x) {
+  int64_t span = x.numel() > 0;
+  for (int64_t d = 0; span && d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
+  return span;
 }
 
 // The inputs of one call. Inductor's code frees its own handles as it goes.
@@ -70,13 +78,26 @@ __attribute__((noinline)) inline void take(Results& to, Results&& from) {
   to.value = std::move(from.value);
 }
 
+// MKL's order of additions follows a weight's address, and a weight that was mapped from a file may
+// start in the middle of an element. No offset says that, so such a constant is moved to a copy.
+// Each pair holds the number of a constant and its place in a cache line.
+inline bool move_constants(const Constants& constants,
+                           std::initializer_list<std::pair<int, int>> places) {
+  for (const auto& [k, shift] : places) {
+    at::Tensor& x = const_cast<at::Tensor&>(tensor_of(constants.at(k)));
+    const int64_t bytes = span_of(x) * x.element_size();
+    const at::Tensor memory = at::empty({shift + bytes}, at::kByte);
+    void* const start = std::memcpy(memory.data_ptr<uint8_t>() + shift, x.data_ptr(), bytes);
+    x = at::from_blob(start, x.sizes(), x.strides(), [memory](void*) {}, x.options());
+  }
+  return true;
+}
+
 // Constants lie in the library, which cannot be written to and is gone once it is unloaded.
 // So an output that lies in one is copied. Unlike `clone`, this keeps its strides.
 __attribute__((noinline)) inline AtenTensorHandle copied_out(AtenTensorHandle handle) {
   const at::Tensor& x = tensor_of(handle);
-  int64_t span = x.numel() > 0;
-  for (int64_t d = 0; span && d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
-  return handle_of({x.as_strided({span}, {1}).clone().as_strided(x.sizes(), x.strides())}, 0);
+  return handle_of({x.as_strided({span_of(x)}, {1}).clone().as_strided(x.sizes(), x.strides())}, 0);
 }
 
 __attribute__((noinline)) inline AtenTensorHandle output_of(const Results& result,

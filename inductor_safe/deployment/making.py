@@ -172,6 +172,11 @@ def _run_eagerly(program: FlatProgram) -> tuple[dict[str, Any], list[str]]:
 
 def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
     state = {name: _as_constant(tensor) for name, tensor in program.state.items()}
+    shifts = {
+        name: tensor.data_ptr() % _ALIGNMENT
+        for name, tensor in program.state.items()
+        if tensor.data_ptr() % tensor.itemsize and name not in written
+    }
 
     def build(module: Any, guards: Sequence[Any]) -> list[Any]:
         count = len(program.module.graph.output_node().args[0])  # type: ignore[arg-type]
@@ -181,7 +186,7 @@ def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
                 lowering.named_parameters[name] = tensor
             elif name in program.buffers:
                 lowering.named_buffers[name] = tensor
-        files = lowering.build(functools.partial(exported_calls, program), written)
+        files = lowering.build(functools.partial(exported_calls, program), written, shifts)
         decisions.record(lowering.decisions())
         return files
 

@@ -231,3 +231,14 @@ def test_bad_arguments_are_named(tmp_path):
     (tmp_path / "text.pt2").write_text("text")
     with pytest.raises(PackageError, match=r"no \.pt2 package"):
         inductor_safe.aoti_load_package(tmp_path / "text.pt2")
+
+
+def test_a_lone_layer_with_changing_sizes_and_weights_at_an_odd_address(tmp_path):
+    layer, x = torch.nn.Linear(512, 100), torch.randn(3, 512)
+    memory = torch.zeros(6 + layer.weight.nbytes, dtype=torch.uint8).untyped_storage()[6:]
+    layer.weight.data = torch.empty(0).set_(memory, 0, (100, 512)).copy_(layer.weight.data)
+    exported = torch.export.export(layer, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    path = inductor_safe.aoti_compile_and_package(exported, package_path=tmp_path / "layer.pt2")
+    for model in [inductor_safe.aoti_load_package(path) for _ in range(2)]:
+        for rows in (x[:1], x):
+            assert_same_bits(model(rows), layer(rows).detach())

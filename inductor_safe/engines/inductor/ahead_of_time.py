@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
@@ -20,7 +19,7 @@ from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
 
-_CONDITIONS, _EXPORTED_CALLS = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS"
+_CONDITIONS, _EXPORTED_CALLS, _PLACES = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS", "SAFE_PLACES"
 _CLONED_OUTPUT = re.compile(r"aoti_torch_clone\((.*), &(output_handles\[\d+\])\);")
 
 
@@ -38,6 +37,8 @@ class PackageWrapper(CppWrapper):
     def _write_input_preamble(self) -> None:
         self.prefix.writeline(f"const safe::Given given(input_handles, {len(V.graph.examples)});")
         self.prefix.writeline("const safe::WithoutAutocast without_autocast;")
+        move = f"safe::move_constants(*constants_, {{{_PLACES}}})"
+        self.prefix.writeline(f"[[maybe_unused]] static const bool are_moved = {move};")
         self.prefix.writeline("try {")
         super()._write_input_preamble()
 
@@ -92,7 +93,7 @@ class PackageLowering(SegmentLowering):
             raise NotOneSegment("an input is empty, or of a dtype that kernels do not take")
         if self.has_kernels and any(x.free_symbols - self.tensors.sources.keys() for x in guards):
             raise NotOneSegment("its trace depends on a size that is not that of an input")
-        self.assumptions.update(dict.fromkeys(guards if self.has_kernels else [sympy.false]))
+        self.assumptions.update(dict.fromkeys(guards))
 
     def take_inputs(self) -> None:
         for k, example in enumerate(self.examples):
@@ -132,6 +133,8 @@ class PackageLowering(SegmentLowering):
         return CompiledGraph("inference", tuple(kernels), tuple(calls))
 
     def _when_kernels_apply(self) -> str:
+        if not self.has_kernels:
+            return "false"
         tests = ["is_the_same_eager()", "!why_not_exported_for(given)"]
         tests += map(condition_text, self.conditions())
         for k, buffer in enumerate(self.graph_inputs_original.values()):
@@ -143,9 +146,16 @@ class PackageLowering(SegmentLowering):
         return " && ".join(tests + ["given.share_no_memory()"] * self.segment.writes_to_inputs)
 
     def build(
-        self, exported_calls: Callable[[Mapping[str, int]], str], written: Sequence[str]
+        self,
+        exported_calls: Callable[[Mapping[str, int]], str],
+        written: Sequence[str],
+        shifts: Mapping[str, int],
     ) -> list[Any]:
-        """The files of the package. `written` names the state that a call changes."""
+        """The files of the package.
+
+        `written` names the state that a call changes. `shifts` gives the place in a cache line of
+        the state that must be moved there.
+        """
         with V.set_aot_compilation(True), self.as_current(), build.reporting_failures():
             self.lower()
             wrapper, kernels = (code.value for code in self.codegen())
@@ -153,6 +163,8 @@ class PackageLowering(SegmentLowering):
             names = list(self.constants)
             self.mutated_buffers.update(names[self.constant_numbers[name]] for name in written)
             wrapper = _CLONED_OUTPUT.sub(r"\2 = safe::copied_out(\1);", wrapper)
+            places = (f"{{{self.constant_numbers[name]}, {at}}}" for name, at in shifts.items())
+            wrapper = wrapper.replace(_PLACES, ", ".join(places))
             wrapper = wrapper.replace(_CONDITIONS, self._when_kernels_apply())
             wrapper = wrapper.replace(_EXPORTED_CALLS, exported_calls(self.constant_numbers))
             # The machine that runs a package may have other threads than the one that built it.
