@@ -13,7 +13,7 @@ from inductor_safe.forms.call import Argument, Call, Operand, Scalar, require
 from inductor_safe.forms.primitives import is_nan, larger_or_second, smaller_or_second, where
 from inductor_safe.forms.probes import BINARY, MASK, UNARY, ZEROS, X, probe
 from inductor_safe.forms.table import aten, form
-from inductor_safe.forms.tails import by_position
+from inductor_safe.forms.tails import by_position, signs_from_zeros
 from inductor_safe.ir.dtypes import ALL, FLOATS, NUMBERS
 from inductor_safe.ir.expr import Constant, Expr, constant
 
@@ -99,12 +99,19 @@ def _in_vectors(pick: Binary, a: Expr, b: Expr) -> Expr:
     return where(a.eq(0) & b.eq(0), of_zeros, pick(a, b))
 
 
+def _always_takes_the_first_zero(op: Any) -> bool:
+    """In torch 2.16 the vector loop settles a tie as the scalar loop does."""
+    return signs_from_zeros(op) == ([False, False], [True, True])
+
+
 def _extreme(call: Call, a: Operand, b: Operand, pick: Binary) -> Expr:
     """Between zeros of opposite sign the scalar loop takes `a`, unlike the vector loop."""
     x, y = call.read(a), call.read(b)
     if not call.dtype.is_floating_point:
         return pick(x, y)
     body, tail = where(is_nan(x), x, _in_vectors(pick, x, y)), where(is_nan(y), y, pick(y, x))
+    if _always_takes_the_first_zero(aten.maximum if pick is larger_or_second else aten.minimum):
+        return tail
     return by_position(call, (a, b), body=body, tail=tail)
 
 
@@ -139,6 +146,8 @@ def clamp_between_tensors(
         return body
     tail = smaller_or_second(ceiling, larger_or_second(floor, x))
     any_nan = is_nan(x) | is_nan(floor) | is_nan(ceiling)
+    if _always_takes_the_first_zero(aten.clamp):
+        return where(any_nan, math.nan, tail)
     return where(any_nan, math.nan, by_position(call, (a, low, high), body=body, tail=tail))
 
 

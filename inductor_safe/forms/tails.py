@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 import sympy
+import torch
 
+from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.forms.call import Argument, Call, Operand, require
 from inductor_safe.forms.primitives import libm, vector_math
 from inductor_safe.ir.expr import Choose, Expr
@@ -16,6 +18,20 @@ from inductor_safe.ir.sizes import Size, tidy
 ATEN_GRAIN = 32768
 
 Math = Callable[[str, Expr], Expr]
+
+
+@functools.cache
+def signs_from_zeros(op: Callable[..., torch.Tensor], *numbers: float) -> tuple[list[bool], ...]:
+    """Whether ATen gives -0 at the start and at the end of a row, for (0, -0) and for (-0, 0)."""
+    with plain_eager():
+        zeros = torch.zeros(257, dtype=torch.float32, device="cpu")
+        return tuple(op(a, -a, *numbers).signbit()[::256].tolist() for a in (zeros, -zeros))
+
+
+def _has_scalar_tails() -> bool:
+    """In torch 2.16 a vector loop ends with a partial vector. `lerp` tells the two loops apart."""
+    start, end = signs_from_zeros(torch.ops.aten.lerp, 1.0)[0]
+    return start != end
 
 
 def by_position(
@@ -29,6 +45,7 @@ def by_position(
     """`body` for the elements that ATen's loop over `operands` vectorises, `tail` for the rest."""
     output = call.output
     if not output.order:
+        require(_has_scalar_tails(), "the strides of a single element choose ATen's loop")
         return tail
     strides = [_broadcast_strides(call, operand) for operand in operands]
     steps = [of_operand[output.order[-1]] for of_operand in strides]
@@ -39,7 +56,7 @@ def by_position(
         return tail
 
     row = _row_length(call, strides)
-    vectorised = 2 * call.variant.vector_bytes // call.dtype.itemsize
+    vectorised = 2 * call.variant.vector_bytes // call.dtype.itemsize if _has_scalar_tails() else 1
     if isinstance(row, int) and row < vectorised:
         return tail
     serial = isinstance(output.numel, int) and output.numel <= (all_threads_above or ATEN_GRAIN)

@@ -1,6 +1,7 @@
 """Turns a function that returns a program and its arguments into a test of that program."""
 
 import pytest
+import torch
 from torch._inductor import metrics
 
 from tools.comparison import compare
@@ -28,6 +29,8 @@ def case(
             outcome = compare(build, engine=engine, **compile_options)
             assert outcome.difference is None, source
             assert outcome.eager_raised == raises
+            if raises and not outcome.decisions and torch.__version__ >= "2.14":
+                return  # Later releases find more errors while tracing, and leave them to Python.
             assert outcome.compiled_graphs and not outcome.eager_graphs
             is_fused = outcome.how_it_ran == "fused"
             assert is_fused or only_aten or _needs_more_of_the_engine(outcome)
