@@ -22,6 +22,7 @@ from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.common.ambient import Autocast
 from inductor_safe.compat.core import (
+    GuardOnDataDependentSymNode,
     HigherOrderOperator,
     enable_python_dispatcher,
     in_function_transform,
@@ -123,7 +124,10 @@ def record_eager_call(
         torch.is_grad_enabled(),
         replace(Autocast.current(), caches_weights=False),
     )
-    traced = _TracedCall(recorder, call, operands, one_node)
+    try:
+        traced = _TracedCall(recorder, call, operands, one_node)
+    except GuardOnDataDependentSymNode as error:
+        raise Untraceable(f"the results of {name} depend on a tensor's values") from error
     if not call.is_differentiated:
         recorder.emit(call, operands, {}, traced.results)
         return tree_unflatten(traced.results, traced.structure)

@@ -31,6 +31,7 @@ with required_of_torch():
     from torch.fx.experimental.symbolic_shapes import (
         SYMPY_INTERP,
         DimDynamic,
+        GuardOnDataDependentSymNode,
         ShapeEnv,
         statically_known_true,
         sym_eq,

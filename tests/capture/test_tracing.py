@@ -189,6 +189,14 @@ def test_the_choice_of_attention_kernel_is_followed_from_call_to_call():
     assert_same_in_both(run)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo may break the graph there itself")
+def test_a_split_into_as_many_pieces_as_a_tensor_says_runs_eagerly():
+    assert_left_to_eager(
+        lambda: (lambda x, n: torch.tensor_split(x * 2, n), (torch.randn(6), torch.tensor(2))),
+        "a tensor's values",
+    )
+
+
 def test_a_sparse_gradient_runs_eagerly():
     assert_left_to_eager(
         lambda: (nn.Embedding(9, 3, sparse=True), (torch.tensor([1, 2]),)), "dense"
