@@ -79,18 +79,11 @@ class Sample:
         return tree_map_only(Tensor, copy, self.arguments)
 
 
-def solves_with_gelsy(op: Any, sample: Any) -> bool:
-    drivers = [sample.kwargs.get("driver"), *sample.args]
-    return op.name == "linalg.lstsq" and any(type(d) is str and d == "gelsy" for d in drivers)
-
-
 def samples_of(op: Any, dtype: torch.dtype, options: argparse.Namespace) -> list[Sample]:
     torch.manual_seed(options.seed)
     gradients = options.gradients and dtype in op.supported_backward_dtypes("cpu")
     given = op.sample_inputs("cpu", dtype, requires_grad=gradients and op.supports_autograd)
     candidates = list(enumerate(itertools.islice(given, MOST_CANDIDATES)))
-    # Eager's own result with this driver of `lstsq` changes from call to call.
-    candidates = [pair for pair in candidates if not solves_with_gelsy(op, pair[1])]
     random.Random(f"{options.seed} {op.name}").shuffle(candidates)
     preparations = [as_given, permuted, non_contiguous, with_special_values]
     if any(word in op.name for word in NEED_FINITE_INPUTS):

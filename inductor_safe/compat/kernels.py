@@ -15,15 +15,6 @@ with required_of_torch():
 
 
 # These ops exist only in a torch that was built with MKL and oneDNN.
-def can_pack_linear(dtype: torch.dtype) -> bool:
-    """Eager multiplies float32 with MKL, and 16-bit floats with oneDNN if the CPU suits it."""
-    if dtype == torch.float32:
-        return bool(torch.backends.mkl.is_available())
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-
-
 def pack_linear(weights: Tensor, rows: int) -> Tensor:
     if weights.dtype == torch.float32:
         return torch.ops.mkl._mkl_reorder_linear_weight(weights, rows)

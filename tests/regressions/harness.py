@@ -13,13 +13,21 @@ def _needs_more_of_the_engine(outcome):
 
 
 def case(
-    source=None, *, raises=False, only_aten=False, declines=False, scalars=False, **compile_options
+    source=None,
+    *,
+    raises=False,
+    only_aten=False,
+    declines=False,
+    scalars=False,
+    no_graph_from=None,
+    **compile_options,
 ):
     """`source` names the public report. The options go to `torch.compile`.
 
     A kernel must run, unless the case is about ops that have no form and so run `only_aten`. No
     kernel may decline a call, unless the case is about values that it `declines`. Inductor must
-    count a vector kernel, unless the case fuses only `scalars`.
+    count a vector kernel, unless the case fuses only `scalars`. From the release `no_graph_from`
+    on, Dynamo finds the case's error while it traces, and leaves the call to Python.
     """
 
     def as_test(build):
@@ -29,8 +37,9 @@ def case(
             outcome = compare(build, engine=engine, **compile_options)
             assert outcome.difference is None, source
             assert outcome.eager_raised == raises
-            if raises and not outcome.decisions and torch.__version__ >= "2.14":
-                return  # Later releases find more errors while tracing, and leave them to Python.
+            if no_graph_from and torch.__version__ >= no_graph_from:
+                assert not outcome.decisions
+                return
             assert outcome.compiled_graphs and not outcome.eager_graphs
             is_fused = outcome.how_it_ran == "fused"
             assert is_fused or only_aten or _needs_more_of_the_engine(outcome)

@@ -32,7 +32,7 @@ def test_bilinear_resize_refuses_int32():
     )
 
 
-@case("pytorch#197807", raises=True, only_aten=True)
+@case("pytorch#197807", raises=True, only_aten=True, no_graph_from="2.16")
 def test_logcumsumexp_refuses_a_uint8_scalar():
     """A 0-d uint8 tensor skipped the dtype check."""
     return lambda x: x.logcumsumexp(0), (torch.tensor(3, dtype=torch.uint8),)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from inductor_safe import environment
 from inductor_safe.common.plain_eager import flushes_denormals
 from inductor_safe.compat import core, kernels
 from inductor_safe.engines.native.codegen import pages
@@ -82,7 +83,14 @@ def _torch_packs(problem: Problem) -> bool:
         return len(problem.left.sizes) == 4 and problem.dtype == torch.float32
     is_linear = problem.right.strides == (1, problem.right.sizes[0])
     has_plain_bias = not problem.bias or problem.bias.sizes == problem.right.sizes[1:]
-    return is_linear and has_plain_bias and kernels.can_pack_linear(problem.dtype)
+    return is_linear and has_plain_bias and can_pack_linear(problem.dtype)
+
+
+def can_pack_linear(dtype: torch.dtype) -> bool:
+    """Eager multiplies float32 with MKL, and 16-bit floats with oneDNN if the CPU suits it."""
+    if dtype == torch.float32:
+        return bool(torch.backends.mkl.is_available())
+    return environment.onednn_takes(dtype)
 
 
 def runner(problem: Problem, recipe: Recipe) -> Runner:

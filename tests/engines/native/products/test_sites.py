@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from inductor_safe import environment, explain
-from inductor_safe.compat import kernels
 from inductor_safe.decisions import ProductChoice, listening
 from inductor_safe.engines.native.products import findings, frozen, tuner, tuning
+from inductor_safe.engines.native.products.recipes import can_pack_linear
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import threads
 
@@ -99,7 +99,7 @@ def test_frozen_weights_are_packed_once_and_again_after_a_change():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @torch.no_grad()
 def test_torchs_packed_linear_is_a_candidate_with_freezing(dtype, monkeypatch):
-    if not kernels.can_pack_linear(dtype):
+    if not can_pack_linear(dtype):
         pytest.skip("torch packs no such weights on this CPU")
     timed = []
 
