@@ -33,6 +33,7 @@ with required_of_torch():
         DimDynamic,
         GuardOnDataDependentSymNode,
         ShapeEnv,
+        guard_or_false,
         statically_known_true,
         sym_eq,
     )
@@ -52,6 +53,8 @@ with required_of_torch():
     dispatch_dump = torch._C._dispatch_dump
     get_current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
     has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_storage = torch._C._has_storage
+    is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
     is_functorch_wrapped_tensor = torch._C._functorch.is_functorch_wrapped_tensor
     python_registrations = torch.library._impls
 

@@ -12,8 +12,8 @@ from inductor_safe.compat import required_of_torch
 
 with required_of_torch():
     # They register the Python forms of composite ops.
-    import torch._decomp.decompositions
     import torch._refs
+    from torch._decomp import decompositions
     from torch._dynamo import (
         config,
         convert_frame,
@@ -23,6 +23,7 @@ with required_of_torch():
         lookup_backend,
         output_graph,
         pgo,
+        polyfills,
         trace_rules,
         utils,
     )
@@ -96,12 +97,15 @@ with required_of_torch():
     from torch._dynamo.variables import misc as misc_variables
     from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
     from torch._dynamo.variables.builtin import GetAttrBuiltinVariable, SetAttrBuiltinVariable
+    from torch._dynamo.variables.dicts import DictItemsVariable
     from torch._dynamo.variables.functions import (
         LocalGeneratorObjectVariable,
+        PolyfilledFunctionVariable,
         WrapperUserFunctionVariable,
     )
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
     from torch._dynamo.variables.invoke_subgraph import InvokeSubgraphHigherOrderVariable
+    from torch._dynamo.variables.lists import BaseListVariable, RangeVariable
     from torch._dynamo.variables.misc import (
         AutogradFunctionContextVariable,
         AutogradFunctionVariable,

@@ -67,6 +67,12 @@ def type_of(variable: Any) -> type:
         return object
 
 
+def has_effects(output: Any) -> bool:
+    """Whether the trace has written to something that was there before it."""
+    effects = output.side_effects
+    return any(effects.is_modified(v) for v in effects.id_to_variable.values() if v.source)
+
+
 def function_of(variable: Any) -> Any:
     """The function or class behind a callable variable, where there is one."""
     fields = vars(variable.realize())
@@ -118,7 +124,13 @@ def value_at(source: Any) -> Any:
 
 
 def read(source: Any, local_values: Any, global_values: Any) -> Any:
-    return source.get_value({"L": local_values, "G": global_values}, {}, {})
+    return eval(_code_of(source.name), {"L": local_values, "G": global_values})
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_of(path: str) -> types.CodeType:
+    """Dynamo's own way to read a source parses each of its links anew, every time."""
+    return compile(path, "<source>", "eval")
 
 
 def source_for(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from inductor_safe.dynamo.constructs import (  # noqa: F401
     classes,
     containers,
+    conversions,
     custom_functions,
     exceptions,
     generators,
@@ -14,7 +15,9 @@ from inductor_safe.dynamo.constructs import (  # noqa: F401
     questions,
     regions,
     rewrites,
+    searches,
     stand_ins,
     stateful_objects,
     tensor_objects,
+    texts,
 )

@@ -16,6 +16,7 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     ListVariable,
     OutputGraph,
+    RangeVariable,
     SetVariable,
     SideEffects,
     VariableBuilder,
@@ -254,3 +255,28 @@ def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: 
 )
 def order_of_sets(wrap: Any) -> Any:
     return wrap(lambda x, a, b: x[list({a, b})])(torch.arange(4), 3, 1)
+
+
+def _note_range(_: None, numbers: Any, *__: Any, **___: Any) -> None:
+    notes("ranges by their bounds", dict)[id(numbers.items)] = numbers
+
+
+def _spread_range(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:
+    numbers = notes("ranges by their bounds", dict).get(id(args))
+    if numbers is None or numbers.items is not args:
+        return None
+    if not all(bound.is_python_constant() for bound in args):
+        leave_to_python("a call that spreads a range whose bounds change")
+        return None
+    translator.call_function(function, numbers.unpack_var_sequence(translator), kwargs)
+    return True
+
+
+@construct(
+    "A call spreads a range, as in `f(*range(n))`. Dynamo passes its start, stop and step.",
+    Remedy.TRACE,
+    after(RangeVariable, "__init__", _note_range),
+    before(InstructionTranslatorBase, "call_function", _spread_range),
+)
+def spread_ranges(wrap: Any) -> Any:
+    return wrap(lambda x: x.new_ones(*range(2, 4)))(torch.ones(1))

@@ -23,7 +23,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.decisions import log
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import is_in_torch
+from inductor_safe.dynamo.guarding import has_effects, is_in_torch
 from inductor_safe.dynamo.patching import always, around, before, is_ours
 from inductor_safe.dynamo.remedies import (
     DROP_FULLGRAPH,
@@ -170,11 +170,6 @@ def _lost_effects() -> list[Limit]:
     return notes("lost effects", list)
 
 
-def _has_effects(output: Any) -> bool:
-    effects = output.side_effects
-    return any(effects.is_modified(v) for v in effects.id_to_variable.values() if v.source)
-
-
 def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
     if not kind.startswith("call") or not (errors := _errors_of(target, args)):
         return
@@ -194,7 +189,7 @@ def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, *
             )
     if "assert_async" in str(target) and not may_break_graph() and not _lost_effects():
         _lost_effects().append(limit_here("a failed `assert` on a tensor raises no AssertionError"))
-    if not _lost_effects() and _has_effects(output):
+    if not _lost_effects() and has_effects(output):
         what = "the graph raised, so the changes that Python made before this line are lost"
         _lost_effects().append(limit_here(what, "Put a graph break before the line"))
 
@@ -202,7 +197,7 @@ def _refuse_if_caught(output: Any, kind: str, target: Any, args: Any, *_: Any, *
 def _tell_of_lost_effects(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
     compiled, lost = compile_graph(output, *args, **kwargs), _lost_effects()
     for limit, has_manager in notes("skipped exits", list):
-        if not lost and (has_manager or _has_effects(output)):
+        if not lost and (has_manager or has_effects(output)):
             lost.append(limit)
     if not lost:
         return compiled

@@ -47,7 +47,7 @@ from inductor_safe.dynamo.guarding import (
     value_at,
 )
 from inductor_safe.dynamo.patching import GETATTR, after, around, before, our_translator
-from inductor_safe.dynamo.remedies import leave_to_python
+from inductor_safe.dynamo.remedies import leave_to_python, notes
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _DESCRIPTORS = (
@@ -115,10 +115,11 @@ def _is_layer(cls: type) -> bool:
     return issubclass(cls, nn.Module) and cls is not nn.Module
 
 
-def _guard_classes(cls: type, name: str, start: int = 0) -> Any:
+def guard_classes(cls: type, name: str, start: int = 0) -> Any:
     """Guard the way along which Python looks for `name`. Returns what the function set there."""
     output = our_translator.get().output
     effects = output.side_effects
+    guarded: set[tuple[int, str, bool]] = notes("guarded classes", set)
     # Programs patch the methods of torch's layers too.
     is_method = isinstance(inspect.getattr_static(cls, name, None), types.FunctionType)
     for owner in cls.__mro__[start:]:
@@ -129,13 +130,16 @@ def _guard_classes(cls: type, name: str, start: int = 0) -> Any:
             return pending
         is_here = name in vars(owner)
         if is_programs(owner) or (is_method and _is_layer(owner)):
-            entries = TypeDictSource(source_for(owner))
-            if not is_here:
-                guard(entries, "DICT_NOT_CONTAINS", key=name)
-            elif hasattr(type(vars(owner)[name]), "__get__"):
-                guard(DictGetItemSource(entries, name), "ID_MATCH")
-            else:  # Dynamo would read equal constants of two classes from the first of them.
+            if is_here and not hasattr(type(vars(owner)[name]), "__get__"):
+                # Dynamo would read equal constants of two classes from the first of them.
                 getattr(output, "mro_source_cache", {}).clear()
+            elif (id(owner), name, is_here) not in guarded:
+                guarded.add((id(owner), name, is_here))
+                entries = TypeDictSource(source_for(owner))
+                if is_here:
+                    guard(DictGetItemSource(entries, name), "ID_MATCH")
+                else:
+                    guard(entries, "DICT_NOT_CONTAINS", key=name)
         if is_here:
             break
     return None
@@ -143,7 +147,7 @@ def _guard_classes(cls: type, name: str, start: int = 0) -> Any:
 
 def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
     value = variable.value
-    set_on_class = _guard_classes(type(value), name)
+    set_on_class = guard_classes(type(value), name)
     if not type(value).__dictoffset__ or isinstance(value, type | types.MethodType):
         return set_on_class
     names = list(object.__getattribute__(value, "__dict__"))
@@ -162,15 +166,15 @@ def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any)
 
 def _guard_method(variable: Any, name: str) -> None:
     if isinstance(variable, UserDefinedObjectVariable):
-        _guard_classes(type(variable.value), name)
+        guard_classes(type(variable.value), name)
 
 
 def _guard_class_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
-    return _guard_classes(variable.value, name)
+    return guard_classes(variable.value, name)
 
 
 def _guard_forward(variable: Any, *_: Any) -> None:
-    _guard_classes(type(variable.value), "forward")
+    guard_classes(type(variable.value), "forward")
 
 
 def _guard_inherited(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
@@ -180,7 +184,7 @@ def _guard_inherited(variable: Any, translator: Any, name: str, *_: Any, **__: A
         cls, own = type_of(variable.objvar), variable.typevar.as_python_constant()
         cls = variable.objvar.value if issubclass(cls, type) else cls
         if own in cls.__mro__:
-            _guard_classes(cls, name, cls.__mro__.index(own) + 1)
+            guard_classes(cls, name, cls.__mro__.index(own) + 1)
 
 
 def _guard_operator(_: Any, builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
@@ -189,13 +193,13 @@ def _guard_operator(_: Any, builtin: Any, translator: Any, args: Any, kwargs: An
         for operand in (arg for arg in args if arg.is_realized()):
             for method in (f"__{name}__", f"__r{name}__"):
                 if isinstance(operand, UserDefinedObjectVariable):
-                    _guard_classes(type(operand.value), method)
+                    guard_classes(type(operand.value), method)
 
 
 def _guard_implicit_methods(variable: Any, builder: Any, value: Any) -> None:
     if isinstance(variable, UserDefinedObjectVariable):
         for name in _IMPLICIT:
-            _guard_classes(type(value), name)
+            guard_classes(type(value), name)
 
 
 def _forget_slots(run: Any, translator: Any) -> Any:
@@ -213,7 +217,7 @@ def _forget_slots(run: Any, translator: Any) -> Any:
     before(UserDefinedObjectVariable, GETATTR, _guard_lookup),
     before(UserDefinedObjectVariable, "_maybe_get_baseclass_method", _guard_method),
     before(UserDefinedClassVariable, GETATTR, _guard_class_lookup),
-    *before_class_lookup(_guard_classes),
+    *before_class_lookup(guard_classes),
     before(UnspecializedNNModuleVariable, "call_function", _guard_forward),
     before(SuperVariable, GETATTR, _guard_inherited),
     before(SuperVariable, "call_method", _guard_inherited),

@@ -19,18 +19,15 @@ from inductor_safe.compat.dynamo import (
     StringFormatVariable,
     SymNodeVariable,
     TensorVariable,
-    VariableTracker,
     formatted,
     output_graph,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.patching import after, always, around, before, is_ours
+from inductor_safe.dynamo.patching import always, around, before, is_ours
 from inductor_safe.dynamo.remedies import (
-    EarlierCall,
     break_graph,
     leave_to_python,
     may_break_graph,
-    notes,
 )
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -93,50 +90,6 @@ def _format_number(format_value: Any, translator: Any, specification: Any, flags
 )
 def formatted_numbers(wrap: Any) -> Any:
     return wrap(lambda x: (x + 1, f"{len(x):03d}"), dynamic=True)(torch.ones(7))
-
-
-def _state_of(variable: Any, effects: Any) -> list[Any]:
-    state: list[Any] = []
-
-    def note(part: Any) -> None:
-        state.append(id(part))
-        state.extend(map(id, effects.store_attr_mutations.get(part, {}).values()))
-        if type(part) is TensorVariable:
-            fake = part.as_proxy().node.meta["example_value"]
-            state.append(None if fake.is_inference() else fake._version)
-
-    VariableTracker.visit(lambda part: note(part) if part.is_realized() else None, variable)
-    return state
-
-
-def _note_text(_: Any, translator: Any, *__: Any) -> None:
-    text = translator.stack[-1]
-    if type(text) is StringFormatVariable:
-        shown: dict[int, Any] = notes("formatted values", dict)
-        for value in [*text.sym_args, *text.sym_kwargs.values()]:
-            if id(value) not in shown:
-                state = _state_of(value, translator.output.side_effects)
-                call = EarlierCall.now("the text of a value that is changed afterwards")
-                shown[id(value)] = value, state, call
-
-
-def _refuse_stale_text(text: Any, codegen: Any) -> None:
-    shown: dict[int, Any] = notes("formatted values", dict)
-    for value in [*text.sym_args, *text.sym_kwargs.values()]:
-        if id(value) in shown:
-            _, state, call = shown[id(value)]
-            if _state_of(value, codegen.tx.output.side_effects) != state:
-                call.leave_to_python()
-
-
-@construct(
-    "A tensor or a container is formatted and then changed. Dynamo formats it after the graph.",
-    Remedy.BREAK,
-    after(InstructionTranslatorBase, "call_function", _note_text),
-    before(StringFormatVariable, "reconstruct", _refuse_stale_text),
-)
-def text_of_changed_values(wrap: Any) -> Any:
-    return wrap(lambda x: (f"{x}", x.add_(1)))(torch.ones(2))
 
 
 def _signs_of_zeros(value: Any) -> list[float]:

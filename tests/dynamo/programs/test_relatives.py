@@ -17,9 +17,11 @@ from tests.dynamo.programs.relatives import (
     iterators,
     lookups,
     numbers,
+    searches,
     semantics,
     stateful_objects,
     tensors,
+    texts,
 )
 
 PRELUDE = """
@@ -33,7 +35,10 @@ call, finish, tidy = lambda run: run(x, *args), lambda y: y, lambda: None
 class Box:
     def __init__(self, **given): self.__dict__.update(given)
 """
-FAMILIES = (classes, identity, iterators, lookups, numbers, semantics, stateful_objects, tensors)
+FAMILIES = (
+    *(classes, identity, iterators, lookups, numbers, searches, semantics),
+    *(stateful_objects, tensors, texts),
+)
 # Eager raises in these, on purpose.
 RAISE = {"rows_written": RuntimeError}
 # Dynamo cannot resume in these, so Python runs the whole function.
@@ -47,7 +52,9 @@ NO_GRAPH = {
     *("reversed_dict_sees_writes", "reversed_sees_writes", "rows_written", "set_order"),
     *("set_subclass_compared", "stop_inside_generator", "tuple_subclass_index"),
     *("two_instances_one_dict", "type_of_iterators", "weak_reference_made_inside"),
-    "unread_generator_at_a_break",
+    *("tensor_in_list", "unread_generator_at_a_break", "nan_in_a_tuple", "nan_in_compared_lists"),
+    *("text_of_a_new_object", "text_of_an_object_whose_list_was_written"),
+    *("text_in_a_format_that_is_refused", "text_of_a_list_formatted_twice"),
 }
 if "2.14" <= torch.__version__ < "2.16":  # It misses the global that an inlined call has made.
     NO_GRAPH.add("generator_kept_in_global")

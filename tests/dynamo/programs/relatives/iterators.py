@@ -3,6 +3,13 @@
 # ruff: noqa: E501
 
 PROGRAMS = {
+    "range_spread_into_a_call": """
+        def gather(*given, last=0): return given, last
+        args = (range(2, 9, 3), 2)
+        def f(x, given, n):
+            y = x.view(1, 2, 3).permute(*range(3)[::-1])
+            return y + 1, gather(*given), gather(*range(n), last=1), gather(*range(len(x)))
+        def change(): globals()['args'] = (range(0), 4)""",
     "counter": """
         c = itertools.count(1)
         f = lambda x: x * next(c)""",
