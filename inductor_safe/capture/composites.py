@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-import inductor_safe.compat.dynamo  # noqa: F401 (loads the Python forms)
+from inductor_safe.capture.folding import folds_batch
 from inductor_safe.capture.recorder import is_recording
 from inductor_safe.compat.core import DispatchKey, has_kernel_for
+from inductor_safe.compat.dynamo import decompositions
 
-# Their C++ needs concrete sizes, and their Python forms make the same ATen calls.
+# Their C++ needs concrete sizes, and their Python forms make the same ATen calls. That of
+# `matmul` does so once it asks `folds_batch`.
 _FAITHFUL_PYTHON_FORMS = frozenset({"matmul", "broadcast_tensors", "unsafe_chunk"})
 
 
@@ -31,6 +33,10 @@ def install() -> None:
 
         return kernel
 
+    def should_fold(*args: Any, torchs: Any = decompositions.should_fold) -> bool:
+        return folds_batch(*args) if is_recording() else torchs(*args)
+
+    decompositions.should_fold = should_fold  # type: ignore[assignment]
     aten = torch.ops.aten
     for name in set(aten) - _FAITHFUL_PYTHON_FORMS:
         packet = getattr(aten, name)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from inductor_safe.capture.aliasing import owner_of
 from inductor_safe.capture.eager_calls import record_eager_call
-from inductor_safe.capture.layouts import SYMBOLIC, is_symbolic
+from inductor_safe.capture.layouts import SYMBOLIC, hint, hints, is_symbolic
 from inductor_safe.capture.plans import Policy
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
@@ -20,6 +22,7 @@ from inductor_safe.capture.signature import Symbols
 from inductor_safe.compat.core import (
     HigherOrderOperator,
     are_functorch_transforms_active,
+    enable_python_dispatcher,
     tree_leaves,
 )
 
@@ -49,7 +52,7 @@ _TRACED_DERIVATIVE_DIFFERS = frozenset(
     # The fill value's gradient sums zeros too, and so in another order.
     | {aten.masked_fill.Tensor, aten.masked_fill_.Tensor}
     # It builds its result out of place, in another layout.
-    | {aten.linalg_householder_product.default, aten.ormqr.default}
+    | {aten.linalg_householder_product.default, aten.ormqr.default, aten.masked_select.default}
     # It takes the route for singular matrices, or does not reuse the factors.
     | {aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default}
 )
@@ -81,6 +84,21 @@ def _may_read_float(name: str, args: Any, kwargs: Any) -> bool:
     return all(any(isinstance(a, kind) for a in arguments) for kind in (Tensor, torch.SymFloat))
 
 
+def _broadcasts_a_batch_of_one(arguments: list[Any]) -> bool:
+    batches = {hint(a.shape[0]) for a in arguments if isinstance(a, Tensor) and a.dim() == 3}
+    return 1 in batches and len(batches) > 1
+
+
+def _has_another_layout(name: str, result: Any) -> bool:
+    """Traced, `max_pool1d` pools in two dimensions. Eager's own kernel gives contiguous results."""
+    if name != "max_pool1d" or result.requires_grad:
+        return False
+    sizes = hints(result.shape)
+    return None in sizes or hints(result.stride()) != tuple(
+        math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))
+    )
+
+
 class Interceptor(TorchFunctionMode):
     def __init__(self, recorder: Recorder, symbols: Symbols, policy: Policy) -> None:
         super().__init__()
@@ -98,14 +116,19 @@ class Interceptor(TorchFunctionMode):
         reads_float = self.policy.hides_floats and _may_read_float(name, args, kwargs)
         if not (reads_float or name in _NEVER_TRACED or name in self.policy.fix_sizes):
             last, fixed = self.recorder.last_node(), self.symbols.count_fixed_sizes()
+            # Traced, the C++ of `matmul` drops a batch of one that eager keeps. Python's does not.
+            broadcasts = _broadcasts_a_batch_of_one([*args, *kwargs.values()])
             try:
-                result = func(*args, **kwargs)
+                with enable_python_dispatcher() if broadcasts else contextlib.nullcontext():
+                    result = func(*args, **kwargs)
             except Exception as error:
                 # Its C++ reads data, or needs concrete sizes. An error of the program's own is
                 # raised again, by the second attempt or by eager at run time.
                 log.debug("%s is left to eager, since tracing it raised %r", name, error)
             else:
-                if not any(map(self._differs_when_traced, self.recorder.nodes_after(last))):
+                nodes = self.recorder.nodes_after(last)
+                differs = any(self._differs_when_traced(node, broadcasts) for node in nodes)
+                if not (differs or _has_another_layout(name, result)):
                     return result
             finally:
                 if self.symbols.count_fixed_sizes() > fixed:
@@ -121,9 +144,12 @@ class Interceptor(TorchFunctionMode):
         if has_offset and is_differentiated and owner_of(operand).op == "placeholder":
             raise Untraceable("it differentiates as_strided of an input, with a storage offset")
 
-    def _differs_when_traced(self, node: Node) -> bool:
+    def _differs_when_traced(self, node: Node, broadcasts: bool) -> bool:
         if node.target in _DECOMPOSITIONS:
             return True
+        if broadcasts and node.target in (aten.mm.default, aten.bmm.default):
+            # Eager's choice between them then depends on which operand a transform has wrapped.
+            return are_functorch_transforms_active()
         if node.target in (aten.as_strided.default, aten.as_strided_copy.default):
             self._require_known_offset(node)
         # Some torch versions turn a symbolic exponent into a tensor to differentiate the power.

@@ -17,6 +17,7 @@ from inductor_safe.compat.core import (
     DisableTorchFunction,
     disable_current_modes,
     set_conj,
+    statically_known_true,
     tree_flatten,
     tree_leaves,
     tree_unflatten,
@@ -115,6 +116,23 @@ def as_the_kernel_gives(
     if real is None or len(real) != len(fakes):
         return result
     return tree_unflatten(list(map(_corrected, fakes, real)), structure)
+
+
+def as_view_gives(result: Tensor, source: Tensor) -> Tensor:
+    """`result`, a fake of `source.view(...)`, with the real strides along its sizes of one.
+
+    They address nothing, but `matmul` chooses by them.
+    """
+    if 0 in hints(result.shape):
+        return result
+    strides, following = list(result.stride()), source.stride(-1) if source.dim() else 1
+    for dim in reversed(range(result.dim())):
+        if statically_known_true(result.size(dim) == 1):
+            strides[dim] = following
+        following = strides[dim] * result.size(dim)
+    if hints(strides) == hints(result.stride()):
+        return result
+    return result.as_strided(result.shape, strides, result.storage_offset())
 
 
 def _observe(

@@ -1,13 +1,15 @@
 """How a graph's outputs are put together from what its forward program returns.
 
 Autograd must know when two outputs, or an output and an input, share memory, or a later write to
-one would miss the gradient of the other. Such views are taken outside the compiled node.
+one would miss the gradient of the other. The same holds for two elements of one output. Such views
+are taken outside the compiled node.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.layouts import SYMBOLIC, hints
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.common.overlap import may_overlap
 from inductor_safe.compat.core import CreationMeta, OpOverload, get_creation_meta
 
 aten = torch.ops.aten
@@ -89,6 +92,13 @@ class Assembly:
 
 def _is_sealed(tensor: Tensor) -> bool:
     return tensor._is_view() and get_creation_meta(tensor) != CreationMeta.DEFAULT
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    # A size that depends on data may be above one, and a stride that does spans such a size.
+    sizes = (2 if size is None else size for size in hints(tensor.shape))
+    steps = (sys.maxsize if step is None else step for step in hints(tensor.stride()))
+    return may_overlap(zip(steps, sizes, strict=True))
 
 
 @functools.cache
@@ -161,7 +171,8 @@ class OutputPlan:
             is_open_view = self._hides_views and tensor._is_view() and not _is_sealed(tensor)
             if is_open_view and not was_detached and self._can_retake(node, tensor._base):
                 owner = self._owner(tensor)
-                if owner.op == "placeholder" or self._holders[owner] > 1:
+                is_held = owner.op == "placeholder" or self._holders[owner] > 1
+                if is_held or _overlaps_itself(tensor):
                     return self._retake(node, tensor._base, output)
             if is_open_view or was_detached or self._recorder.tensor_of[node] is not tensor:
                 node = self._recorder.emit(aten.detach.default, (tensor,), {}, tensor)
@@ -170,7 +181,7 @@ class OutputPlan:
         is_shared = owner.op != "call_function" or self._sharers[owner] > 1
         # Eager forbids writes to the views that `split` and its kin make. So does a custom node.
         is_sealed = _is_sealed(tensor)
-        if is_shared and tensor._is_view() and not is_sealed:
+        if tensor._is_view() and not is_sealed and (is_shared or _overlaps_itself(tensor)):
             if not self._can_retake(node, tensor._base):
                 raise Untraceable("it returns a view that it wrote to, and that needs a gradient")
             self._retaken.append(tensor)

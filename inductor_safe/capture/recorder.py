@@ -158,6 +158,8 @@ class Recorder(TorchDispatchMode):
             args, kwargs = map_aggregate((args, kwargs), _float_as_number)
         with enable_python_dispatcher():
             result = op(*args, **kwargs)
+            if op in (aten.view.default, aten._unsafe_view.default):
+                return layouts.as_view_gives(result, args[0])
         if not tensors or not _fake_layout_is_in_doubt(op, tensors):
             return result
         return layouts.as_the_kernel_gives(

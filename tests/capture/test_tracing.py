@@ -154,6 +154,7 @@ def _enters_inference_mode(x):
         lambda x: _StraightThrough.apply(x * 2) * x,
         lambda x: torch.cond(x.sum() > 0, lambda x: x.sin() * x, torch.cos, (x,)) * x,
         lambda x: torch.vmap(lambda row: row.sin().sum() * row)(x),
+        lambda x: torch.func.grad(lambda x: (x.view(2, 2, 9) * x[None, :2]).sum())(x),
         lambda x: torch.func.jacrev(lambda row: row.sin() * row)(x[0]),
         lambda x: x[x > 0].sum() * x[x < 0],
         lambda x: x * (x.detach().sum().item() * 0.1 * 3),
@@ -212,6 +213,76 @@ def test_matmul_folds_its_batch_where_eager_does(mode, dynamic):
             lambda: (lambda x: F.linear(x.transpose(0, 1), weight), (torch.randn(7, 3, 301),)),
             dynamic=dynamic,
         )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_matmul_takes_eagers_route_for_any_layout(batch, dynamic):
+    def program(x, by_term, heads, vector, matrix):
+        batches = (
+            *(x, x[:, -1:], x[:, :1] * 2, x[:, 1:], x.transpose(0, 1), x[:, None], x[..., None, :]),
+            *(by_term.permute(1, 2, 0), by_term.permute(2, 1, 0), by_term.permute(1, 2, 0) + 1),
+            *(heads.transpose(1, 2).flatten(2), heads.transpose(1, 2).contiguous().flatten(2)),
+        )
+        broadcast = x @ matrix[None], matrix.T[None] @ x.mT
+        broadcast += (F.scaled_dot_product_attention(x, x[:1], x[:1]),)
+        return broadcast, [
+            (y @ vector, vector @ y.mT, y @ matrix, matrix.T @ y.mT) for y in batches
+        ]
+
+    def routes(function):
+        with torch.profiler.profile() as profile:
+            results = function(*args)
+        kinds = ("aten::mm", "aten::mv", "aten::bmm")
+        return [event.name for event in profile.events() if event.name in kinds], results
+
+    shapes = ((batch, 19, 35), (35, batch, 19), (batch, 5, 1, 7), (35,), (35, 11))
+    args = [torch.randn(shape) for shape in shapes]
+    ours = compiled(program, dynamic=dynamic, fullgraph=True)
+    ours(*args)
+    (actual_routes, actual), (expected_routes, expected) = routes(ours), routes(program)
+    assert actual_routes == expected_routes
+    assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, one: torch.func.vjp(lambda x: x @ one, x[0])[0],
+        lambda x, one: torch.func.grad(lambda x: (x @ one).sin().sum())(x[0]),
+        lambda x, one: torch.vmap(lambda x: x @ one)(x),
+    ],
+)
+def test_a_product_with_a_batch_of_one_inside_a_transform_runs_eagerly(program, dynamic):
+    assert_left_to_eager(
+        lambda: (program, (torch.randn(2, 3, 5, 9), torch.randn(1, 9, 7))),
+        "function transform",
+        dynamic=dynamic,
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pooling_along_one_dimension_has_eagers_layout(dynamic):
+    def program(x, tracked):
+        pooled = [F.max_pool1d(y, 3, 1, 1) for y in (x, x.mT, x[0].T, x.mT[:, :1], tracked.mT)]
+        pooled.append(torch.max_pool1d(x.mT, 2).flatten(1))
+        return *pooled, *F.max_pool1d(x.mT, 2, return_indices=True)
+
+    assert_compiled_exactly(
+        lambda: (program, [(torch.randn(2, n, 9), leaf(2, n, 9)) for n in (7, 12)]),
+        dynamic=dynamic,
+        fullgraph=True,
+    )
+
+
+def test_the_gradient_of_masked_select_has_eagers_layout():
+    def run(wrap):
+        x = leaf(9, 7).T * 2
+        selected = wrap(lambda x: x.masked_select(x > 0), fullgraph=True)(x)
+        return torch.tensor(torch.autograd.grad(selected.sum(), x)[0].stride())
+
+    assert_same_in_both(run)
 
 
 def test_a_float64_scalar_that_is_read_after_a_write():

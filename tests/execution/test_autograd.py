@@ -109,6 +109,29 @@ def test_views_among_the_outputs_stay_views():
     assert not any(isinstance(decision, EagerGraph) for decision in assert_same_in_both(run))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("trains", [True, False], ids=["with a gradient", "without"])
+@pytest.mark.parametrize(
+    "view", [lambda y: y.unfold(1, 3, 2), lambda y: y.expand(2, -1, -1)], ids=["unfold", "expand"]
+)
+def test_a_write_to_an_output_that_overlaps_itself(view, trains, dynamic):
+    def run(wrap):
+        x, new = leaf(6, 37), leaf()
+        fn = wrap(lambda x, y: (view(y * 2), x.sin()), dynamic=dynamic)
+        windows, other = fn(x, x * 3 if trains else torch.randn(6, 37))
+        windows[0, 0, 2].fill_(new)
+        windows[1, :, 0].fill_(new)
+        ((windows * torch.randn(windows.shape)).sum() + other.sum()).backward()
+        return x.grad, new.grad
+
+    assert not any(isinstance(decision, EagerGraph) for decision in assert_same_in_both(run))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_returned_view_whose_size_depends_on_data():
+    assert_compiled_exactly(lambda: (lambda x: x[:, x[0] > 0].T, (leaf(6, 37),)))
+
+
 def test_views_of_an_input_and_pieces_of_a_split():
     def program(x):
         low, high = (x * 2).chunk(2)

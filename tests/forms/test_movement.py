@@ -65,6 +65,14 @@ def test_a_short_last_axis_and_a_transposed_read(dtype):
     fused(fn, *((torch.rand(shape) * 99).to(dtype) for shape in ((9, 21, 3), (3,), (131, 131))))
 
 
+def test_a_value_that_is_stored_whole_and_as_a_triangle():
+    def fn(x, flag):
+        whole = torch.addcmul(x, flag, x, value=-0.7)
+        return whole, whole.tril()
+
+    fused(fn, torch.randn(9, 4099, dtype=torch.float64), torch.tensor(True))
+
+
 def gathers(table, rows):
     picked = table.gather(1, rows[:, :5] % 7)
     return F.embedding(rows, table) * 2, table[rows - 11, rows] + 1, picked - 1
