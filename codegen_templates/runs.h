@@ -26,8 +26,10 @@ SAFE_INLINE int64_t run_quotient(int64_t value, int64_t divisor, int64_t step, i
 }
 
 SAFE_INLINE bool run_negative(int64_t value, int64_t step, int64_t& run) {
-  const bool negative = value < 0;
+  bool negative = value < 0;
   if (negative == (step > 0)) stay_within(value, 0, 0, step, run);
+  // g++ 12 crashes on `value < 0 ? vector : 0` with AVX-512, so it must not see a test of a sign.
+  asm("" : "+r"(negative));
   return negative;
 }
 

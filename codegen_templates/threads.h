@@ -89,13 +89,15 @@ __attribute__((noinline)) inline bool run_shares(Worker* worker, const void* clo
 }
 
 template <class Body>
+bool work_on(const void* closure, int64_t first, int64_t last) {
+  // With its own copy, the compiler knows that no store changes the captured pointers.
+  const Body own = *static_cast<const Body*>(closure);
+  return own(first, last);
+}
+
+template <class Body>
 SAFE_INLINE bool in_shares(int64_t total, int64_t share, const Body& body) {
-  const auto worker = [](const void* closure, int64_t first, int64_t last) {
-    // With its own copy, the compiler knows that no store changes the captured pointers.
-    const Body own = *static_cast<const Body*>(closure);
-    return own(first, last);
-  };
-  return run_shares(worker, &body, total, share);
+  return run_shares(work_on<Body>, &body, total, share);
 }
 
 // For a kernel that overwrites an input: no thread may decline once another has begun.
@@ -104,5 +106,22 @@ SAFE_INLINE bool in_shares_or_not_at_all(int64_t total, int64_t share, const Bod
   const auto nothing = [](const void*, int64_t, int64_t) { return true; };
   return run_shares(nothing, nullptr, total, share) && in_shares(total, share, body);
 }
+
+// Matrix products that have yet to run. They call a worker on each piece of their finished results.
+struct Producer {
+  bool (*run)(const Producer& self, Worker* worker, const void* closure);
+};
+
+// For a kernel that overwrites nothing but the results of products, which can be computed again.
+struct AfterProducts {
+  int64_t address;  // of a `Producer`, or 0 if the results are there already
+
+  template <class Body>
+  SAFE_INLINE bool operator()(int64_t total, int64_t share, const Body& body) const {
+    if (!address) return in_shares_or_not_at_all(total, share, body);
+    const Producer& producer = *reinterpret_cast<const Producer*>(address);
+    return producer.run(producer, work_on<Body>, &body);
+  }
+};
 
 }  // namespace safe

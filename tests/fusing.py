@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -12,6 +13,8 @@ from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.engines.native.codegen.program import build_program
 from inductor_safe.engines.native.lowering.plan import plan_graph
+from inductor_safe.forms import BY_NAME
+from inductor_safe.selfcheck.samples import sample
 from inductor_safe.testing import assert_same_bits
 
 
@@ -27,6 +30,19 @@ def threads(count):
 
 def values(*shape, dtype=torch.float32):
     return (torch.randn(shape) * 2.0 ** torch.randint(-3, 4, shape)).to(dtype)
+
+
+def hard(*shape, dtype=torch.float32):
+    """With a few zeros, denormals, extremes and NaNs."""
+    return sample("hard", dtype, torch.Size(shape).numel(), 0).view(shape)
+
+
+def skip_if_off(*names, dtype=torch.float32):
+    """For forms that follow ATen's compiler so closely that another build may switch them off."""
+    with plain_eager():
+        verdicts = SELF_CHECK.variants([(BY_NAME[name], dtype) for name in names])
+    if off := [form.name for (form, _), found in verdicts.items() if isinstance(found, str)]:
+        pytest.skip(f"the self-check has switched off {off}")
 
 
 def short_names(ops):

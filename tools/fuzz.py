@@ -52,6 +52,8 @@ REDUCTIONS = """
     {a}.logsumexp({d}) | {a}.norm(1, {d}) | {a}.norm(torch.inf, {d}) | {a}.nansum({d})
     {a}.count_nonzero({d}) | {a}.aminmax(dim={d})[1] | {a}.sum((0, -1)) | {a}.mean((0, -1))
     F.max_pool2d({a}[None], 2) | F.avg_pool2d({a}[None], 3, 2, 1) | F.max_pool1d({a}, 3, 1, 1)
+    {a}.cumprod({d}) | F.batch_norm({a}.expand(2, *{a}.shape[-2:]) * {s}, None, None, training=True)
+    F.layer_norm({a}, {a}.shape[-1:], {b}.flatten()[: {a}.shape[-1]], {c}[..., 0, :])
 """
 VIEWS = """
     {a}.transpose(0, -1) | {a}.mT | {a}[1:] | {a}[..., :-1] | {a}[..., ::2] | {a}[0] | {a}[..., 1]
@@ -215,7 +217,7 @@ def _gives_a_small_result(candidate: Program) -> bool:
                 if program(*arguments(*sizes))[0].numel() > MOST_ELEMENTS:
                     return False
         program(*arguments(*candidate.sizes[0]))
-    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, ArithmeticError):
         return False
     return True
 

@@ -3,6 +3,7 @@
 from inductor_safe.forms import (  # noqa: F401  (importing a module enters its forms in the table)
     activations,
     arithmetic,
+    batch_norms,
     comparisons,
     fills,
     gathers,
@@ -10,8 +11,10 @@ from inductor_safe.forms import (  # noqa: F401  (importing a module enters its 
     images,
     losses,
     movement,
+    norm_gradients,
     norms,
     reductions,
+    scans,
     softmaxes,
     transcendentals,
     variances,

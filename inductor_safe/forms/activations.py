@@ -12,7 +12,13 @@ from inductor_safe.forms.comparisons import clamp, clamped
 from inductor_safe.forms.primitives import larger_or_second, smaller_or_second, vector_math, where
 from inductor_safe.forms.probes import BINARY, UNARY, X, hard, probe
 from inductor_safe.forms.table import aten, form
-from inductor_safe.forms.tails import Math, by_position, with_either_math
+from inductor_safe.forms.tails import (
+    AtenLoop,
+    Math,
+    by_position,
+    multiply_add_by_position,
+    with_either_math,
+)
 from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
 from inductor_safe.ir.expr import Expr, constant
 
@@ -139,7 +145,7 @@ def sigmoid_backward(call: Call, grad: Operand, y: Operand) -> Expr:
 def tanh_backward(call: Call, grad: Operand, result: Operand) -> Expr:
     call.require_moving(result)
     y = call.wide(result)
-    return call.wide(grad) * call.multiply_add(-y, y, 1)
+    return call.wide(grad) * multiply_add_by_position(call, (grad, result), -y, y, 1)
 
 
 @form(aten.silu.default, dtypes=FLOATS, probes=UNARY)
@@ -150,10 +156,10 @@ def silu(call: Call, a: Operand) -> Expr:
 
 @form(aten.silu_backward.default, dtypes=FLOATS, probes=BINARY)
 def silu_backward(call: Call, grad: Operand, a: Operand) -> Expr:
-    def arithmetic(function: Math) -> Expr:
+    def arithmetic(loop: AtenLoop) -> Expr:
         x = call.wide(a)
-        gate = _logistic(x, function)
-        return call.wide(grad) * gate * call.multiply_add(x, 1 - gate, 1)
+        gate = _logistic(x, loop)
+        return call.wide(grad) * gate * loop.multiply_add(x, 1 - gate, 1)
 
     return with_either_math(call, (grad, a), arithmetic)
 

@@ -11,7 +11,7 @@ from inductor_safe.forms.call import Argument, Call, Operand, Scalar
 from inductor_safe.forms.primitives import checked, ieee_sqrt, rounded, where
 from inductor_safe.forms.probes import BINARY, NONZERO, SMALL, UNARY, ZEROS, X, probe
 from inductor_safe.forms.table import aten, form
-from inductor_safe.forms.tails import by_position
+from inductor_safe.forms.tails import by_position, multiply_add_by_position
 from inductor_safe.ir.dtypes import ALL, BOOL, FLOATS, FULL_FLOATS, HALF_FLOATS, INTEGERS, NUMBERS
 from inductor_safe.ir.expr import Constant, Expr
 
@@ -170,7 +170,7 @@ _TRIPLES = [probe(X, X, X), probe(X, X, X, value=3), probe(X, X, X, value=0.3, o
 @form(aten.addcmul.default, dtypes=NUMBERS, probes=_TRIPLES)
 def addcmul(call: Call, a: Operand, b: Operand, c: Operand, *, value: Scalar = 1) -> Expr:
     scaled = call.wide(b) if value == 1 else call.wide_scalar(value) * call.wide(b)
-    return call.multiply_add(scaled, call.wide(c), call.wide(a))
+    return multiply_add_by_position(call, (a, b, c), scaled, call.wide(c), call.wide(a))
 
 
 @form(aten.addcdiv.default, dtypes=FLOATS, probes=_TRIPLES)

@@ -153,3 +153,7 @@ class Call:
         if self.variant.fused and a.dtype.is_floating_point:
             return a.apply("fma({}, {}, {})", b, c)
         return a * b + c
+
+    def vector_multiply_add(self, a: Expr, b: Expr | Number, c: Expr | Number) -> Expr:
+        """`a * b + c` where ATen wrote it with the operators of its vector class."""
+        return self.multiply_add(a, b, c) if self.variant.fuses_operators else a * b + c

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 
-from inductor_safe.ir.expr import Choose, Expr, Tile
+from inductor_safe.ir.expr import Choose, Expr, Reduce, Scan, Spread, Tally, Tile
 from inductor_safe.ir.index import InTail
 from inductor_safe.ir.nest import Domain, Sweep
 
@@ -17,6 +17,9 @@ class Need(enum.Enum):
     COLUMNS = "reductions down columns"
     LAYERS = "sums over layers"
     TOTAL = "reductions that eager splits between threads"
+    PASSES = "second pass through layers"
+    PRODUCTS = "sums of products"
+    SCANS = "scans"
 
 
 EVERY_NEED = frozenset(Need)
@@ -28,6 +31,12 @@ def needs_of(parts: Iterable[Expr], domain: Domain | None) -> frozenset[Need]:
     for part in parts:
         if isinstance(part, Tile):
             needs.add(Need.TILES)
+        elif isinstance(part, Scan):
+            needs.add(Need.SCANS)
+        elif isinstance(part, Tally) or (isinstance(part, Reduce) and len(part.args) > 1):
+            needs.add(Need.PRODUCTS)
+        elif isinstance(part, Spread) and Need.LAYERS in needs:
+            needs.add(Need.PASSES)
         elif isinstance(part, Choose) and isinstance(part.condition, InTail):
             needs.add(Need.POSITION)
     return frozenset(needs)

@@ -22,14 +22,14 @@ from inductor_safe.ir.sizes import exact_quotient, hint, product
 _TERMS: dict[int, Terms] = {1: "magnitudes", 2: "squares"}
 
 
-def _as_compiled(call: Call, x: Operand) -> str:
+def _as_compiled(call: Call, x: Operand, fused: bool) -> str:
     variant = call.variant
-    contraction = f"{cpp_bool(variant.fused)}, {cpp_bool(variant.loose_chains)}"
+    contraction = f"{cpp_bool(fused)}, {cpp_bool(variant.loose_chains)}"
     return f"{CPP_TYPES[x.dtype]}, {variant.vector_bytes}, {contraction}"
 
 
 def _moments(call: Call, x: Operand, values: Expr) -> tuple[Expr, Expr]:
-    reducer = f"RowMoments<{_as_compiled(call, x)}>"
+    reducer = f"RowMoments<{_as_compiled(call, x, call.variant.fused)}>"
     mean = Reduce(values.dtype, (values,), reducer, 0, 2, False, 1)
     return mean, mean.with_part(1)
 
@@ -65,13 +65,16 @@ def layer_norm(
         call.read(default if given is None else given, values.dtype, swept.index)
         for given, default in ((weight, 1), (bias, 0))
     )
-    if call.dtype in HALF_FLOATS:
-        normal = call.multiply_add(values, swept.spread(scale), swept.spread(-scale * mean))
+    is_half = call.dtype in HALF_FLOATS
+    # With both parameters, and in 16 bits, ATen has a vector loop. Else its loop is scalar.
+    multiply_add = call.vector_multiply_add if is_half or (weight and bias) else call.multiply_add
+    if is_half:
+        normal = multiply_add(values, swept.spread(scale), swept.spread(-scale * mean))
     elif weight is None:  # the product with 1 is gone, so the one before it is fused
         normal, gain = values - swept.spread(mean), swept.spread(scale)
     else:
         normal = (values - swept.spread(mean)) * swept.spread(scale)
-    return call.multiply_add(normal, gain, shift), mean, scale
+    return multiply_add(normal, gain, shift), mean, scale
 
 
 _IMAGES = ordinary(3, 10, 7, 9)
@@ -156,7 +159,7 @@ def batch_norm(
     spread = ieee_sqrt(_per_channel(call, variance, 0) + call.read(eps))
     gain = 1 / spread * _per_channel(call, weight, 1)
     shift = call.multiply_add(-_per_channel(call, mean, 0), gain, _per_channel(call, bias, 0))
-    return call.multiply_add(call.read(x), gain, shift)
+    return call.vector_multiply_add(call.read(x), gain, shift)
 
 
 def _vector_norm_probes() -> Iterator[Probe]:
@@ -191,7 +194,7 @@ def vector_norm(
     if order == 2 and call.dtype in FULL_FLOATS and (terms := short_row(call, x, dims, 4)):
         total = terms[0] * terms[0]
         for term in terms[1:]:
-            total = call.multiply_add(term, term, total)
+            total = call.vector_multiply_add(term, term, total)
         return ieee_sqrt(total)
     swept = Swept(call, x, dims, whole_results=order in (1, 2))
     values = swept.read().wide
@@ -199,7 +202,8 @@ def vector_norm(
         return swept.extreme(abs(values), largest=order == math.inf, sign_matters=False)
     if order == 2 and swept.domain.sweep == Sweep.ROWS and call.dtype != torch.float16:
         swept.require_rows()
-        return ieee_sqrt(swept.reduce(f"SquareSum<{_as_compiled(call, x)}>", values))
+        reducer = f"SquareSum<{_as_compiled(call, x, call.variant.fuses_operators)}>"
+        return ieee_sqrt(swept.reduce(reducer, values))
     require(swept.kept, "ATen may split the one sum between threads")
     require(x.layout.is_dense, "the order of elements is unsure")
     if order == 1:

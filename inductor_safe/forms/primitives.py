@@ -69,6 +69,19 @@ def checked(valid: Expr, value: Expr, harmless: Number) -> Expr:
     return where(Checked(torch.bool, (valid,)), value, harmless)
 
 
+def within(reach: float, x: Expr) -> Expr:
+    """`x`, for a routine that takes another path for a whole vector if one lane is large or NaN.
+
+    An element's bits then depend on its neighbours in ATen's loop, so such a call is declined.
+    """
+    return checked(abs(x) < reach, x, 0)
+
+
+def trigonometric_reach(dtype: torch.dtype) -> float:
+    """Up to here SLEEF's sine, cosine and tangent have one way to reduce their argument."""
+    return 15 if dtype == torch.float64 else 125
+
+
 def size_value(size: Size) -> Expr:
     return constant(size) if isinstance(size, int) else Parameter(torch.int64, (), size)
 
@@ -83,12 +96,22 @@ def libm(name: str, x: Expr, *others: Expr) -> Expr:
     return x.apply(f"each_lane(libm::{function}{', {}' * (1 + len(others))}, count)", *others)
 
 
+def _sve_tanh(x: Expr) -> Expr:
+    bounded = smaller_or_second(x.like(10), larger_or_second(x.like(-10), x))
+    growth = (2 * bounded).apply("sve_exp({})")
+    return (growth - 1) / (growth + 1)
+
+
 def vector_math(call: Call, name: str, x: Expr, *others: Expr) -> Expr:
     """The function that ATen's vector loops call, on float32 or float64."""
     if call.variant.math == "libm":
         return libm(name, x, *others)
     if call.variant.math == "inline" and name == "exp" and x.dtype == torch.float32:
         return x.apply("inline_exp({})")
+    if call.variant.vectors == "sve" and name == "tanh" and x.dtype == torch.float32:
+        return _sve_tanh(x)
+    if call.variant.vectors != "x86" and name in ("sin", "cos", "tan"):
+        x = within(trigonometric_reach(x.dtype), x)
     letter = "f" if x.dtype == torch.float32 else "d"
     # SLEEF's routines for SVE take the same steps as those for NEON, which our kernels can call.
     vector_bytes = (

@@ -14,7 +14,7 @@ from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Swept, cpp_bool
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
-from inductor_safe.ir.expr import Choose, Expr
+from inductor_safe.ir.expr import Apply, Choose, Expr
 from inductor_safe.ir.index import POSITION, InTail
 from inductor_safe.ir.nest import Sweep
 from inductor_safe.ir.sizes import exact_quotient
@@ -131,7 +131,13 @@ def softmax_backward(call: Call, grad: Operand, result: Operand, dim: int, dtype
     # Whether ATen fuses the products of a last, partial vector depends on how it splits the rows.
     lanes = call.variant.vector_bytes // call.dtype.itemsize
     require(exact_quotient(swept.length, lanes), "a row ends inside a vector")
-    return (g - swept.spread(_total(swept, g * y))) * y
+    variant = call.variant
+    if variant.fuses_operators and not variant.loose_chains and call.dtype == torch.float32:
+        pairs = Apply(torch.int64, (g, y), "side_by_side({}, {})")
+        total = swept.reduce(f"FusedLaneDot<{variant.vector_bytes}>", pairs, call.dtype)
+    else:
+        total = _total(swept, g * y)
+    return (g - swept.spread(total)) * y
 
 
 @reduction(
@@ -141,7 +147,9 @@ def softmax_backward(call: Call, grad: Operand, result: Operand, dim: int, dtype
 )
 def log_softmax_backward(call: Call, grad: Operand, result: Operand, dim: int, dtype: Any) -> Expr:
     swept, g, y = _gradient_and_result(call, grad, result, dim)
-    chance = vector_math(call, "exp", y)
-    if swept.domain.sweep == Sweep.COLUMNS:
-        chance = _by_column(swept, body=chance, tail=libm("exp", y), in_shares=False)
-    return call.multiply_add(-chance, swept.spread(_total(swept, g)), g)
+    chance, total = vector_math(call, "exp", y), swept.spread(_total(swept, g))
+    body = call.vector_multiply_add(-chance, total, g)
+    if swept.domain.sweep != Sweep.COLUMNS:
+        return body
+    tail = call.multiply_add(-libm("exp", y), total, g)
+    return _by_column(swept, body=body, tail=tail, in_shares=False)

@@ -39,6 +39,7 @@ class Form:
     access: Access
     pays_alone: bool
     when: Callable[..., bool] | None
+    reach: Callable[[torch.dtype], float] | None = None
 
 
 BY_OP: dict[Any, Form] = {}
@@ -60,6 +61,7 @@ def form(
     pays_alone: bool = True,
     name: str | None = None,
     when: Callable[..., bool] | None = None,
+    reach: Callable[[torch.dtype], float] | None = None,
 ) -> Callable[[Arithmetic], Arithmetic]:
     """Enter the arithmetic of `ops` in the table.
 
@@ -70,12 +72,15 @@ def form(
 
     Where ATen has a second kernel for an op, a second form takes the calls for whose arguments
     `when` is true. It has a verdict of its own.
+
+    A form that declines large operands in some variant gives its `reach` in each dtype: the
+    magnitude below which it never does.
     """
 
     def enter(arithmetic: Arithmetic) -> Arithmetic:
         title = name or arithmetic.__name__.rstrip("_")
         entry = Form(
-            title, ops, arithmetic, dtypes, tuple(probes), works_in, access, pays_alone, when
+            title, ops, arithmetic, dtypes, tuple(probes), works_in, access, pays_alone, when, reach
         )
         by_op = _FOR_SOME_CALLS if when else BY_OP
         if title in BY_NAME or any(op in by_op for op in ops):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import sympy
 import torch
@@ -11,13 +12,28 @@ import torch
 from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.forms.call import Argument, Call, Operand, require
 from inductor_safe.forms.primitives import libm, vector_math
-from inductor_safe.ir.expr import Choose, Expr
+from inductor_safe.ir.expr import Choose, Expr, Number
 from inductor_safe.ir.index import InTail
 from inductor_safe.ir.sizes import Size, tidy
 
 ATEN_GRAIN = 32768
 
 Math = Callable[[str, Expr], Expr]
+
+
+@dataclass(frozen=True)
+class AtenLoop:
+    """ATen's vector loop or its scalar loop. Called, it is that loop's `Math`."""
+
+    call: Call
+    is_vector: bool
+
+    def __call__(self, name: str, x: Expr) -> Expr:
+        return vector_math(self.call, name, x) if self.is_vector else libm(name, x)
+
+    def multiply_add(self, a: Expr, b: Expr | Number, c: Expr | Number) -> Expr:
+        call = self.call
+        return (call.vector_multiply_add if self.is_vector else call.multiply_add)(a, b, c)
 
 
 @functools.cache
@@ -71,13 +87,24 @@ def by_position(
 def with_either_math(
     call: Call,
     operands: Sequence[Operand],
-    arithmetic: Callable[[Math], Expr],
+    arithmetic: Callable[[AtenLoop], Expr],
     all_threads_above: int | None = None,
 ) -> Expr:
     """The same arithmetic on vector functions in the body, and on libm's in the tail."""
     call.require_moving(operands[-1])
-    body, tail = arithmetic(functools.partial(vector_math, call)), arithmetic(libm)
+    body, tail = (
+        arithmetic(AtenLoop(call, is_vector=True)),
+        arithmetic(AtenLoop(call, is_vector=False)),
+    )
     return by_position(call, operands, body=body, tail=tail, all_threads_above=all_threads_above)
+
+
+def multiply_add_by_position(
+    call: Call, operands: Sequence[Operand], a: Expr, b: Expr, c: Expr | Number
+) -> Expr:
+    """`a * b + c` in a loop over `operands`, which may be fused in its scalar tail alone."""
+    body, tail = call.vector_multiply_add(a, b, c), call.multiply_add(a, b, c)
+    return body if body is tail else by_position(call, operands, body=body, tail=tail)
 
 
 def _broadcast_strides(call: Call, operand: Argument) -> list[Size]:

@@ -7,9 +7,18 @@ from typing import Any
 
 import torch
 
+from inductor_safe.forms.approximations import ERF_REACH, scalar_erfinv, vector_erf
 from inductor_safe.forms.arithmetic import rsqrt
 from inductor_safe.forms.call import Call, Operand, Scalar, Symbolic, require
-from inductor_safe.forms.primitives import ieee_sqrt, is_nan, libm, mkl_math, vector_math, where
+from inductor_safe.forms.primitives import (
+    ieee_sqrt,
+    is_nan,
+    libm,
+    mkl_math,
+    trigonometric_reach,
+    vector_math,
+    where,
+)
 from inductor_safe.forms.probes import BINARY, UNARY, Probe, X, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import by_position
@@ -17,6 +26,7 @@ from inductor_safe.ir.dtypes import FLOATS, FULL_FLOATS, NUMBERS
 from inductor_safe.ir.expr import Expr, constant
 
 _MKL_NAMES = {"log": "Ln", "erfinv": "ErfInv"}
+_REACHES = {"erf": lambda _: ERF_REACH, **dict.fromkeys(("sin", "cos", "tan"), trigonometric_reach)}
 
 
 def elementary(call: Call, name: str, x: Expr) -> Expr:
@@ -27,14 +37,16 @@ def elementary(call: Call, name: str, x: Expr) -> Expr:
             return from_mkl
     if name == "sqrt":
         return ieee_sqrt(x)
-    require(name not in ("erf", "erfinv"), "ATen has an approximation of its own")
+    if name in ("erf", "erfinv"):
+        return vector_erf(call, x) if name == "erf" else scalar_erfinv(call, x)
     return vector_math(call, name, x.wide).to(x.dtype)
 
 
 def _elementary(op: Any) -> None:
     dtypes = FULL_FLOATS if op in (aten.erf, aten.erfinv) else FLOATS
-    enter = form(op.default, dtypes=dtypes, probes=UNARY, pays_alone=False, name=op.__name__)
-    enter(lambda call, x: elementary(call, op.__name__, call.read(x)))
+    name, reach = op.__name__, _REACHES.get(op.__name__)
+    enter = form(op.default, dtypes=dtypes, probes=UNARY, pays_alone=False, name=name, reach=reach)
+    enter(lambda call, x: elementary(call, name, call.read(x)))
 
 
 for _op in (

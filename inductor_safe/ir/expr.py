@@ -234,7 +234,12 @@ def if_all_negative(indices: Iterable[Index], then: Expr, otherwise: Expr) -> Ex
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tile(Expr):
+class OnBlock(Expr):
+    """A step that takes a whole block of its operands at once."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tile(OnBlock):
     """A routine of libtorch's, called on a whole block of elements by the C++ `caller`."""
 
     caller: str
@@ -242,8 +247,26 @@ class Tile(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduce(Expr):
-    """Per result: output `part` of the C++ `reducer` on the per-element `args[0]`."""
+class Scan(OnBlock):
+    """Per element: what the C++ `scanner` makes of `args[0]`, along its row or column so far."""
+
+    scanner: str
+    abreast: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tally(Expr):
+    """Per column, in a sweep over rows: the sum of the per-element product of `args`.
+
+    It is whole only when the kernel ends, so it is stored as it is and nothing there reads it.
+    """
+
+    fused: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(OnBlock):
+    """Per result: output `part` of the C++ `reducer` on the per-element `args`."""
 
     reducer: str
     part: int

@@ -26,7 +26,7 @@ class Sweep(enum.Enum):
     FLAT = "flat"  # no reduction
     ROWS = "rows"  # each result comes from consecutive elements, which may then use it
     COLUMNS = "columns"  # each result comes from elements that lie `columns` apart, and may use it
-    LAYERS = "layers"  # each result comes from one row of every layer
+    LAYERS = "layers"  # each result comes from one row of every layer, which may use it
     TOTAL = "total"  # one result, to which every thread adds its share
 
 
@@ -50,9 +50,10 @@ class Domain:
 
     @property
     def result_of_element(self) -> Index:
-        """In a sweep over rows or columns."""
-        if self.sweep == Sweep.ROWS:
-            return row_among(self.results, self.length)
+        """In a sweep over rows, layers or columns."""
+        if self.sweep in (Sweep.ROWS, Sweep.LAYERS):
+            row = row_among(self.results, self.length)
+            return row if self.layers == 1 else row % self.results
         outer = row_among(self.outer, product((self.length, self.columns)))
         return outer * self.columns + POSITION % self.columns
 

@@ -19,7 +19,7 @@ from inductor_safe.forms.needs import EVERY_NEED, Need, needs_of
 from inductor_safe.forms.table import aten, form_for
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import short_name
-from inductor_safe.ir.expr import Load, cost, may_decline, walk
+from inductor_safe.ir.expr import Load, Tally, cost, may_decline, walk
 from inductor_safe.ir.layout import Layout
 from inductor_safe.selection import calls
 from inductor_safe.selection.dry_run import dry_run
@@ -165,7 +165,10 @@ class Selection:
         lowered = calls.run_form(form, call, *arguments)
         if domain := lowered.domain:
             # An output's level is told by its size, and a trace may spell one size in two ways.
-            is_told = all(out.numel in (domain.elements, domain.results) for out in outputs)
+            is_told = all(
+                out.numel in (domain.elements, domain.results) or isinstance(value, Tally)
+                for out, value in zip(outputs, lowered.values, strict=True)
+            )
             require(is_told, "the trace gives the result another size than the operand")
         parts = list(walk(lowered.values))
         needs = needs_of(parts, lowered.domain)

@@ -25,6 +25,13 @@ def strided(values: torch.Tensor) -> torch.Tensor:
     return values.new_zeros(*values.shape, 2)[..., 0].copy_(values)
 
 
+def folded_below(reach: float, values: torch.Tensor) -> torch.Tensor:
+    """With the same strides, and remainders in place of the values that are not below `reach`."""
+    memory = values.as_strided((values.untyped_storage().nbytes() // values.itemsize,), (1,), 0)
+    folded = memory.fmod(reach).nan_to_num(reach * 63 / 64)
+    return folded.as_strided(values.shape, values.stride(), values.storage_offset())
+
+
 @functools.lru_cache(maxsize=256)
 def probe_tensor(spec: Sample, dtype: torch.dtype, operand: int, gapped: bool) -> torch.Tensor:
     if spec.shape is not None and spec.cancels_along is not None:

@@ -23,7 +23,13 @@ from inductor_safe.ir.dtypes import HALF_FLOATS
 from inductor_safe.selection.choices import Selection
 from inductor_safe.selection.tensors import Tensors, tensors_in
 from inductor_safe.selfcheck.bench import Bench
-from inductor_safe.selfcheck.operands import GAPPED_ROWS, filling_rows, probe_tensor, strided
+from inductor_safe.selfcheck.operands import (
+    GAPPED_ROWS,
+    filling_rows,
+    folded_below,
+    probe_tensor,
+    strided,
+)
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample, specials
 
 MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
@@ -161,12 +167,22 @@ class Trial:
         *,
         and_scalar_loop: bool,
         only: Collection[Node] | None = None,
+        is_within_reach: bool = False,
     ) -> str | None:
         own = copy.deepcopy if self.form.access == Access.WRITE else lambda tensor: tensor
         with listening() as heard:
             results = program([own(inputs[x]) for x in self.graph.find_nodes(op="placeholder")])
         if any(isinstance(decision, KernelDeclined) for decision in heard):
-            return "a kernel declined its probe"
+            if is_within_reach or not self.form.reach:
+                return "a kernel declined its probe"
+            # That kernel has yet to show what it computes. The others' results still count.
+            reach = self.form.reach(self.dtype)
+            folded = {node: folded_below(reach, values) for node, values in inputs.items()}
+            if found := self._difference_on(
+                program, folded, and_scalar_loop=and_scalar_loop, only=only, is_within_reach=True
+            ):
+                return found
+            and_scalar_loop = False  # beyond the reach, ATen's own bits depend on the layout
         for (node, probe), actual in zip(self._calls.items(), results, strict=True):
             if only is not None and node not in only:
                 continue

@@ -7,8 +7,8 @@ from inductor_safe import environment, selfcheck
 from inductor_safe.decisions import Cause
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME, BY_OP, variants
-from inductor_safe.forms.primitives import where
-from inductor_safe.forms.probes import ordinary, probe
+from inductor_safe.forms.primitives import where, within
+from inductor_safe.forms.probes import X, hard, ordinary, probe
 from inductor_safe.forms.table import aten
 from inductor_safe.forms.tails import by_position
 from inductor_safe.selfcheck import search, store
@@ -65,6 +65,39 @@ def test_a_form_that_is_wrong_only_on_one_thread_is_switched_off(monkeypatch):
         ).difference()
         assert torch.get_num_threads() == 2
     assert difference.endswith("on one thread")
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "reach", "complaint"),
+    [
+        (lambda x, slope: within(8, x) * slope, 8, None),
+        (lambda x, slope: within(8, x) * slope, None, "declined"),
+        (lambda x, slope: within(8, x) * slope, 9, "declined"),
+        (lambda x, slope: within(8, x) * slope + 0, 8, "differ"),
+        # The kernel that does not decline is wrong only beyond the other one's reach.
+        (
+            lambda x, slope: (within(8, x) if slope == 2 else where(x > 8, 8, x)) * slope,
+            8,
+            "differ",
+        ),
+    ],
+)
+def test_a_form_that_declines_large_values_is_judged_on_the_rest(
+    monkeypatch, arithmetic, reach, complaint
+):
+    def scaled(x, slope):
+        return x * slope
+
+    form = dataclasses.replace(
+        BY_NAME["neg"],
+        ops=(scaled,),
+        arithmetic=lambda call, x, slope: arithmetic(call.read(x), slope),
+        probes=(probe(X, 2), probe(hard(5, 37), 3)),
+        reach=reach and (lambda _: reach),
+    )
+    monkeypatch.setitem(BY_OP, scaled, form)
+    found = Trial(SELF_CHECK.bench, form, torch.float32, variants.candidates()[0]).difference()
+    assert complaint in found if complaint else found is None
 
 
 def test_the_matching_variant_is_found_when_the_likeliest_is_wrong(monkeypatch):

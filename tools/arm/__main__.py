@@ -17,7 +17,11 @@ import torch
 from inductor_safe.ir.dtypes import ALL, short_name
 from tools.arm.emulator import CPUS, Emulator
 
-CASES = ("tests/regressions/test_founding.py", "tests/forms/test_roundings.py")
+CASES = (
+    "tests/regressions/test_founding.py",
+    "tests/forms/test_roundings.py",
+    "tests/forms/test_vector_kinds.py",
+)
 
 
 def main() -> int:

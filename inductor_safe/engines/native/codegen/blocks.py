@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from inductor_safe import environment
 from inductor_safe.engines.native.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.engines.native.codegen.loop import Loop
-from inductor_safe.engines.native.codegen.stages import Stage, in_memory
+from inductor_safe.engines.native.codegen.stages import Stage, in_memory, is_same_row
 from inductor_safe.ir.dtypes import held
-from inductor_safe.ir.expr import Expr, Load, Reduce, Tile
+from inductor_safe.ir.expr import Expr, Load, OnBlock, Reduce, Scan, Tile
 from inductor_safe.ir.nest import Domain, Level, Sweep
 
 _MOST_STACK_ELEMENTS = 8192
@@ -22,6 +22,7 @@ class Blocks:
         self.frame, self.domain = frame, domain
         self.in_scratch: dict[Level, set[Expr]] = {level: set() for level in Level}
         self.reductions: list[Reduce] = []  # those that take their elements block by block
+        self.scans: list[Scan] = []  # the same
 
     def stage_lines(self, stages: Sequence[Stage]) -> list[str]:
         lines = []
@@ -50,22 +51,47 @@ class Blocks:
             return f"{start} + {self.frame.size(expr.index.constant)}"
         return self.frame.slot(level, expr)
 
-    def _call(self, call: Tile | Reduce, level: Level) -> list[str]:
+    def elements_of(self, call: OnBlock) -> str:
+        def operand(arg: Expr) -> str:
+            if not is_same_row(call, arg, self.domain):
+                return self.block_of(Level.ELEMENT, arg)
+            assert isinstance(arg, Load)
+            start = self.frame.size(arg.index.constant)
+            return f"same_row({self.frame.buffers[arg.buffer]} + {start})"
+
+        return ", ".join(map(operand, call.args))
+
+    def _call(self, call: OnBlock, level: Level) -> list[str]:
         frame, (begin, end) = self.frame, BOUNDS[level]
+        if isinstance(call, Scan):
+            return self._scan(call)
         if isinstance(call, Tile):
             blocks = ", ".join(self.block_of(level, arg) for arg in call.args)
             routine, target = frame.routine(call.routine), frame.slot(level, call)
             line = f"{call.caller}({routine}, {end} - {begin}, {target}, {blocks});"
             return self._on_each_block(level, [line])
+        assert isinstance(call, Reduce)
         self.in_scratch[level].update(map(call.with_part, range(call.parts)))
         if self.domain.sweep != Sweep.ROWS:
             self.reductions.append(call)
             return self._down_the_strip(call) if frame.in_strips else []
-        source = self.block_of(Level.ELEMENT, call.args[0])
-        arguments = f"{self.results_of(call)}, {source}, {end} - {begin}, length"
+        arguments = f"{self.results_of(call)}, {self.elements_of(call)}, {end} - {begin}, length"
         if call.parts > 1 or call.abreast > 1:
             return [f"{call.reducer}::of_rows({arguments});"]
         return [f"declined |= !reduce_rows<{call.reducer}>({arguments});"]
+
+    def _scan(self, call: Scan) -> list[str]:
+        blocks = f"{self.frame.slot(Level.ELEMENT, call)}, {self.elements_of(call)}"
+        if self.domain.sweep == Sweep.ROWS:
+            return [f"{call.scanner}::along_rows({blocks}, last_result - first_result, length);"]
+        if not self.frame.in_strips:
+            self.scans.append(call)
+            return [f"scanner{len(self.scans) - 1}.add({blocks}, rows);"]
+        lines = [
+            f"Column{call.scanner} scanner(shape, column, width);",
+            *self._on_each_block(Level.ELEMENT, [f"scanner.add({blocks}, 1);"]),
+        ]
+        return ["{", *indented(lines), "}"]
 
     def _down_the_strip(self, call: Reduce) -> list[str]:
         add = f"reducer.add({self.block_of(Level.ELEMENT, call.args[0])}, 1);"

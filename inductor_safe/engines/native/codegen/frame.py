@@ -38,6 +38,7 @@ class Frame:
         self.slots: dict[tuple[Level, Expr], str] = {}
         self.tails: dict[str, str] = {}
         self.routines: dict[str, None] = {}
+        self.producer = ""  # the address of the products that this kernel follows, if it does
         # Columns whose elements use their results go in strips.
         has_spread = any(isinstance(expr, Spread) for expr in walk(kernel.roots))
         self.in_strips = kernel.domain.sweep == Sweep.COLUMNS and has_spread

@@ -29,8 +29,12 @@ class KernelSource:
     numbers: tuple[sympy.Expr, ...]
 
 
-def generate(kernel: Kernel, hints: Hints, most_on_one_thread: int) -> KernelSource:
+def generate(
+    kernel: Kernel, hints: Hints, most_on_one_thread: int, producer: sympy.Symbol | None = None
+) -> KernelSource:
+    """With a `producer`, the kernel may be run by products, on each piece of their results."""
     writer = _Writer(kernel, hints)
+    writer.frame.producer = "" if producer is None else writer.frame.value(producer)
     text = "\n".join(writer.lines(most_on_one_thread)) + "\n"
     name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     frame = writer.frame

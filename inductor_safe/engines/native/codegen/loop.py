@@ -23,9 +23,10 @@ from inductor_safe.ir.expr import (
     Load,
     Parameter,
     Spread,
+    Tally,
     walk,
 )
-from inductor_safe.ir.index import Index, InTail
+from inductor_safe.ir.index import POSITION, Index, InTail
 from inductor_safe.ir.nest import Level, Store, Sweep
 from inductor_safe.ir.sizes import hint
 
@@ -74,10 +75,14 @@ class Loop:
         for store in overwrites:  # every load comes before the first of these
             self._value(store.value, body)
         for store in sorted(stage.stores, key=lambda store: store.in_place):
-            self._store(store)
+            if isinstance(store.value, Tally):
+                self._tally(store.buffer, store.value)
+            else:
+                self._store(store)
         begin, end = BOUNDS[stage.level]
         in_tail = " || ".join(self.tail_flags) or "false"
-        once = "true" if overwrites else "false"
+        has_tally = any(isinstance(store.value, Tally) for store in stage.stores)
+        once = "true" if overwrites or has_tally else "false"
         opening = [f"for (int64_t p = {begin}, run; p < {end}; p += run) {{", f"  run = {end} - p;"]
         if self.addresses.uses_row:  # in this shape the compiler sees how long a row's run is
             opening = [
@@ -125,6 +130,15 @@ class Loop:
 
     def _in_stream(self, buffer: str, address: str) -> str:
         return f"fetching_ahead({address})" if buffer in self.frame.streams else address
+
+    def _tally(self, buffer: str, tally: Tally) -> None:
+        column = POSITION % self.frame.kernel.domain.length
+        assert not self.addresses.is_by_lane(column), "two lanes would add to one sum"
+        factors = ", ".join(self._value(arg, self.body) for arg in tally.args)
+        if tally.dtype.itemsize == 8:
+            self.widest = "double"
+        sums = f"sums_{self.frame.buffers[buffer]} + {self.addresses.at_start(column)} + i"
+        self.body.lines.append(f"tally<{str(tally.fused).lower()}>({sums}, count, {factors});")
 
     def _store(self, store: Store) -> None:
         value, buffer = self._value(store.value, self.body), self.frame.buffers[store.buffer]

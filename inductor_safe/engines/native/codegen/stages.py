@@ -1,4 +1,4 @@
-"""Cuts a kernel into stages at each tile call and reduction, which need a whole block at once."""
+"""Cuts a kernel into stages at each step that needs a whole block at once, such as a reduction."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from inductor_safe.ir.expr import (
     Expr,
     IndexValue,
     Load,
+    OnBlock,
     Parameter,
     Reduce,
     Spread,
-    Tile,
+    Tally,
     walk,
 )
-from inductor_safe.ir.index import POSITION
-from inductor_safe.ir.nest import Kernel, Level, Store, level_below, walk_levels
+from inductor_safe.ir.index import POSITION, Index
+from inductor_safe.ir.nest import Domain, Kernel, Level, Store, Sweep, level_below, walk_levels
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Stage:
     """The calls that come first, then one loop over the block."""
 
     level: Level
-    calls: list[Tile | Reduce] = field(default_factory=list)
+    calls: list[OnBlock] = field(default_factory=list)
     checks: list[Expr] = field(default_factory=list)
     spills: list[Expr] = field(default_factory=list)  # left in scratch for a later stage
     stores: list[Store] = field(default_factory=list)
@@ -38,11 +39,21 @@ class Stage:
         return [*self.checks, *self.spills, *(store.value for store in self.stores)]
 
 
-def in_memory(expr: Expr) -> bool:
-    """Whether a block of `expr` can be read where it lies, with no copy to scratch."""
+def _is_plain_load(expr: Expr, index: Index) -> bool:
     if not isinstance(expr, Load) or expr.args or held(expr.dtype) != expr.dtype:
         return False
-    return expr.index.terms == POSITION.terms
+    return expr.index.terms == index.terms
+
+
+def in_memory(expr: Expr) -> bool:
+    """Whether a block of `expr` can be read where it lies, with no copy to scratch."""
+    return _is_plain_load(expr, POSITION)
+
+
+def is_same_row(call: Expr, arg: Expr, domain: Domain) -> bool:
+    """A reducer of several operands can also read one that repeats in every row where it lies."""
+    may_take = isinstance(call, Reduce) and len(call.args) > 1 and domain.sweep == Sweep.ROWS
+    return may_take and _is_plain_load(arg, POSITION % domain.length)
 
 
 def _is_cheap(expr: Expr) -> bool:
@@ -63,34 +74,36 @@ def schedule(kernel: Kernel) -> list[Stage]:
         return stages.setdefault((number, level == Level.ELEMENT), Stage(level))
 
     for level, expr in walk_levels(roots):
-        is_call = isinstance(expr, (Tile, Reduce))
+        is_call = isinstance(expr, OnBlock)
         phase[expr] = max((phase[arg] for arg in expr.args), default=0) + is_call
-        if isinstance(expr, (Tile, Reduce)):
+        if isinstance(expr, OnBlock):
             stage(phase[expr], level).calls.append(expr)
         if isinstance(expr, Checked):
             stage(phase[expr], level).checks.append(expr)
         for arg in expr.args if is_call or isinstance(expr, Spread) else ():
             spills = stage(phase[arg], level_below(level, expr)).spills
-            is_there = isinstance(arg, (Tile, Reduce)) or (is_call and in_memory(arg))
-            if not is_there and arg not in spills:
+            is_there = isinstance(arg, OnBlock) or (is_call and in_memory(arg))
+            if not (is_there or is_same_row(expr, arg, kernel.domain) or arg in spills):
                 spills.append(arg)
     last = max(phase.values())
-    for store in kernel.stores:  # an input is overwritten only once nothing will read it again
-        stage(last if store.in_place else phase[store.value], store.level).stores.append(store)
+    # An input is overwritten only once nothing will read it again. A tally joins the last loop too.
+    for store in kernel.stores:
+        is_late = store.in_place or isinstance(store.value, Tally)
+        stage(last if is_late else phase[store.value], store.level).stores.append(store)
 
     ordered = [stages[key] for key in sorted(stages)]
-    _keep_for_later(ordered)
+    keep_for_later(ordered)
     return ordered
 
 
-def _keep_for_later(stages: list[Stage]) -> None:
+def keep_for_later(stages: list[Stage]) -> None:
     """Spill what one loop computes and a later loop would compute again."""
     computed_in: dict[Level, dict[Expr, Stage]] = collections.defaultdict(dict)
     for stage in stages:
         earlier = computed_in[stage.level]
 
         def stops(expr: Expr, earlier: dict[Expr, Stage] = earlier) -> bool:
-            return isinstance(expr, (Tile, Reduce, Spread)) or expr in earlier
+            return isinstance(expr, (OnBlock, Spread)) or expr in earlier
 
         for expr in walk(stage.roots, lambda expr: () if stops(expr) else expr.args):
             if expr in earlier and expr not in earlier[expr].spills:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+
 from inductor_safe.engines.native.codegen.addresses import Addresses
 from inductor_safe.engines.native.codegen.blocks import Blocks
-from inductor_safe.engines.native.codegen.frame import Frame
+from inductor_safe.engines.native.codegen.frame import Frame, lane_type
+from inductor_safe.engines.native.codegen.layer_passes import layer_passes
 from inductor_safe.engines.native.codegen.stages import schedule
 from inductor_safe.engines.native.codegen.transposes import Patches
 from inductor_safe.engines.templates import filled
-from inductor_safe.ir.expr import Reduce, cost
+from inductor_safe.ir.expr import Reduce, Scan, Tally, cost
 from inductor_safe.ir.nest import Kernel, Level
 
 # Elements per block: enough to repay a tile call, few enough that the scratch stays in L1.
@@ -22,15 +25,15 @@ def sweep_lines(kernel: Kernel, frame: Frame) -> list[str]:
     return getattr(_Sweeps(kernel, frame), f"_{kernel.domain.sweep.value}")()
 
 
-def _column_reducer(k: int, reduction: Reduce) -> list[str]:
-    """Each takes tens of KiB, so only the first few go on the stack."""
-    kind = f"Column{reduction.reducer}"
+def _for_strip(kind: str, name: str, k: int) -> list[str]:
+    """Each reducer or scanner takes up to tens of KiB, so only the first few go on the stack."""
     if k < _MOST_REDUCERS_ON_STACK:
-        return [f"{kind} reducer{k}(shape, column, width);"]
+        return [f"Column{kind} {name}{k}(shape, column, width);"]
+    room = f"{name}_room{k}"
     return [
-        f"Scratch<char, 0> room{k}(sizeof({kind}));",
-        f"if (!room{k}) return false;",
-        f"auto& reducer{k} = *new (room{k}.data) {kind}(shape, column, width);",
+        f"Scratch<char, 0> {room}(sizeof(Column{kind}));",
+        f"if (!{room}) return false;",
+        f"auto& {name}{k} = *new ({room}.data) Column{kind}(shape, column, width);",
     ]
 
 
@@ -46,6 +49,8 @@ class _Sweeps:
 
     @property
     def _in_shares(self) -> str:
+        if self.frame.producer:
+            return f"AfterProducts{{{self.frame.producer}}}"
         overwrites = any(store.in_place for store in self.kernel.stores)
         return "in_shares_or_not_at_all" if overwrites else "in_shares"
 
@@ -88,7 +93,7 @@ class _Sweeps:
         """How many rows go into a block, and the room that it needs."""
         length = self.domain.length
         calls = [call for stage in self.stages for call in stage.calls]
-        fewest = max((call.abreast for call in calls if isinstance(call, Reduce)), default=1)
+        fewest = max((x.abreast for x in calls if isinstance(x, (Reduce, Scan))), default=1)
         room: dict[Level, int | str]
         if isinstance(length, int):
             rows = max(fewest, 2 * _BLOCK // length)
@@ -101,8 +106,9 @@ class _Sweeps:
 
     def _rows(self) -> list[str]:
         stages, (block_rows, room) = self.blocks.stage_lines(self.stages), self._block_of_rows()
+        tallies = self._tally_fields()
         return filled(
-            "rows",
+            "tallied_rows" if tallies else "rows",
             rows=self.frame.size(self.domain.outer),
             length=self.frame.size(self.domain.length),
             block_rows=block_rows,
@@ -110,7 +116,23 @@ class _Sweeps:
             in_shares=self._in_shares,
             stages=stages,
             setup=self.blocks.setup(room),
+            **tallies,
         )
+
+    def _tally_fields(self) -> dict[str, list[str]]:
+        length = self.frame.size(self.domain.length)
+        fields: dict[str, list[str]] = collections.defaultdict(list)
+        for store in self.kernel.stores:
+            if isinstance(store.value, Tally):
+                out, lane = self.frame.buffers[store.buffer], lane_type(store.value)
+                fields["begin_tallies"] += [
+                    f"Scratch<{lane}, 0> room_{out}(parts * Tallies<{lane}>::room({length}));",
+                    f"if (!room_{out}) return false;",
+                    f"const Tallies<{lane}> tallies_{out}(room_{out}.data, parts, {length});",
+                ]
+                fields["begin_part"] += [f"{lane}* const sums_{out} = tallies_{out}.of_part(part);"]
+                fields["finish_tallies"] += [f"tallies_{out}.finish({out});"]
+        return fields
 
     def _two_levels(self) -> tuple[list[str], list[str], list[tuple[int, Reduce, str, str]]]:
         """The element stages, the result stages, and each reduction with its input and output."""
@@ -149,20 +171,31 @@ class _Sweeps:
         )
 
     def _layers(self) -> list[str]:
-        (elements, results, ends), (block_rows, room) = self._two_levels(), self._block_of_rows()
-        block = "last_result - first_result, length, layer"
+        blocks, size, (block_rows, room) = self.blocks, self.frame.size, self._block_of_rows()
+        counts = {"layers": size(self.domain.layers), "rows": size(self.domain.outer)}
+        lines = []
+        for each in layer_passes(self.kernel):
+            lines += blocks.stage_lines(each.on_results)
+            stages = blocks.stage_lines(each.on_elements)
+            add = [self._add_layer(reduction) for reduction in each.reductions]
+            lines += filled("layer_pass", **counts, stages=stages, add=add) if stages or add else []
+            blocks.in_scratch[Level.ELEMENT].clear()
+            for call in each.reductions:
+                blocks.in_scratch[Level.RESULT].update(map(call.with_part, range(call.parts)))
         return filled(
             "layers",
-            layers=self.frame.size(self.domain.layers),
-            rows=self.frame.size(self.domain.outer),
-            length=self.frame.size(self.domain.length),
+            **counts,
+            length=size(self.domain.length),
             block_rows=block_rows,
             grain=str(self._grain),
-            element_stages=elements,
-            add=[f"add_layer<{r.reducer}>({to}, {source}, {block});" for _, r, source, to in ends],
-            result_stages=results,
-            setup=self.blocks.setup(room),
+            passes=lines,
+            setup=blocks.setup(room),
         )
+
+    def _add_layer(self, call: Reduce) -> str:
+        add = f"{call.reducer}::add_layer" if call.abreast > 1 else f"add_layer<{call.reducer}>"
+        blocks = f"{self.blocks.results_of(call)}, {self.blocks.elements_of(call)}"
+        return f"{add}({blocks}, last_result - first_result, length, layer);"
 
     def _column_fields(self) -> dict[str, str | list[str]]:
         """What both sweeps over columns need, once the stages are written."""
@@ -183,10 +216,12 @@ class _Sweeps:
         if self.frame.in_strips:
             return self._strips()
         elements, results, ends = self._two_levels()
+        begun = [_for_strip(r.reducer, "reducer", k) for k, r, _, _ in ends]
+        begun += [_for_strip(x.scanner, "scanner", k) for k, x in enumerate(self.blocks.scans)]
         return filled(
             "columns",
             **self._column_fields(),
-            begin_strips=[line for k, r, _, _ in ends for line in _column_reducer(k, r)],
+            begin_strips=[line for lines in begun for line in lines],
             element_stages=elements,
             add=[f"reducer{k}.add({source}, rows);" for k, _, source, _ in ends],
             finish=[f"declined |= !reducer{k}.finish({target});" for k, _, _, target in ends],

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from inductor_safe.engines.native.lowering.inlining import Inlining
 from inductor_safe.forms import Access
-from inductor_safe.ir.expr import Expr, Load, cost, may_decline, walk
+from inductor_safe.ir.expr import Expr, Load, Spread, Tally, cost, may_decline, walk
 from inductor_safe.ir.index import Index
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Domain, Level, Sweep, walk_levels
@@ -45,8 +45,19 @@ class Anchor:
     def cost(self) -> int:
         return cost([self.value])
 
+    @functools.cached_property
+    def goes_in_passes(self) -> bool:
+        """Whether it goes through its operands several times, and computes them each time."""
+        is_layered = self.domain.sweep == Sweep.LAYERS
+        return is_layered and any(isinstance(expr, Spread) for expr in walk([self.value]))
+
+    @property
+    def is_tally(self) -> bool:
+        return isinstance(self.value, Tally)
+
     def level_in(self, domain: Domain) -> Level:
-        return Level.ELEMENT if self.layout.numel == domain.elements else Level.RESULT
+        is_by_element = self.is_tally or self.layout.numel == domain.elements
+        return Level.ELEMENT if is_by_element else Level.RESULT
 
     def loads_in(self, domain: Domain) -> list[tuple[Level, Load]]:
         return self._loads[self.level_in(domain)]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from inductor_safe.engines.native.lowering.anchors import Anchor
+from inductor_safe.engines.native.lowering.inlining import MOST_COST_PER_PASS
 from inductor_safe.ir.index import position_among
 from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Level, Sweep
 from inductor_safe.ir.sizes import Hints, hint
@@ -183,6 +184,8 @@ def _holds_whole_results(domain: Domain, hints: Hints) -> bool:
 def _may_share(earlier: Anchor, later: Anchor, why: _After, domain: Domain, hints: Hints) -> bool:
     if why != _After.READS_VALUE:
         return why != _After.STRICTLY
+    if earlier.is_tally or (later.goes_in_passes and earlier.cost > MOST_COST_PER_PASS):
+        return False
     made_at = earlier.level_in(domain)
     for level, load in later.loads_in(domain):
         if load.buffer != earlier.node.name:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node, map_arg
 
 from inductor_safe.forms import Access
+from inductor_safe.forms.needs import Need
 from inductor_safe.ir.sizes import hint
 from inductor_safe.selection.choices import Choice, Selection
 from inductor_safe.selection.tensors import is_aten, schema_of
@@ -18,6 +19,8 @@ from inductor_safe.selection.writes import target_of
 _FREE_COST = 2
 # So is one this cheap if it is far larger than the tensors that it is made from.
 _SMALL_COST = 6
+# And one this cheap in each pass through layers, which finds its operands in the cache.
+MOST_COST_PER_PASS = 10
 # These bound the size of a kernel's source and the depth of recursion, not any result.
 _MOST_COST = 300
 _MOST_DEPTH = 32
@@ -118,6 +121,8 @@ class Inlining:
                 return False  # a tile call takes every element, also those out of range
             if tree.has_tails and read.sizes == output.sizes and read.order != output.order:
                 return False  # across the grain, every element would be a run of its own
+            if Need.PASSES in choice.needs and tree.cost > MOST_COST_PER_PASS:
+                return False
             is_broadcast = access in (Access.POINTWISE, Access.WRITE, Access.GATHER)
             evaluated += self._count(output.numel if is_broadcast else read.numel)
             if access == Access.REDUCTION and argument is not user.args[0]:

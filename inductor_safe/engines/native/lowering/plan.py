@@ -19,9 +19,10 @@ from inductor_safe.forms.variants import Variant, candidates
 from inductor_safe.ir.expr import Expr, Load, Spread
 from inductor_safe.ir.nest import Kernel, Level, Store, level_below, walk_levels
 from inductor_safe.selection import writes
-from inductor_safe.selection.choices import Selection, VariantFinder
+from inductor_safe.selection.choices import VariantFinder
 from inductor_safe.selection.preparation import prepared
 from inductor_safe.selection.tensors import Tensors
+from inductor_safe.selection.twins import select_with_twins
 
 
 @dataclass
@@ -58,7 +59,7 @@ def plan_graph(
     graph = prepared(original)
 
     def select() -> Inlining:
-        selection = Selection(graph, Tensors(graph), find_variants, first_guess or candidates()[0])
+        selection = select_with_twins(graph, find_variants, first_guess or candidates()[0])
         writes.forward_writes(graph, selection)
         return Inlining(graph, selection)
 

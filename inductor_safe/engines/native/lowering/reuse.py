@@ -48,14 +48,14 @@ class Reuse:
         in_step = (Level.ELEMENT, position_among(domain.elements), ())
         spare = [
             leaf
-            for leaf in leaves
+            for leaf in sorted(leaves, reverse=True)  # the newest is likeliest to be in cache
             if not any(anchor.target is leaf for anchor in group.anchors)
             and self._is_spare(leaf, group)
             and sum(self.tensors.storages(x) == self.tensors.storages(leaf) for x in leaves) == 1
             and all((at, x.index, x.args) == in_step for at, x in loads if x.buffer == leaf.name)
         ]
         reuses = {}
-        for anchor in results:
+        for anchor in (anchor for anchor in results if not anchor.is_tally):
             wanted = (anchor.layout.dtype, anchor.layout.numel, Level.ELEMENT)
             for leaf in spare:
                 layout = self.tensors.known_layout(leaf)
