@@ -4,6 +4,7 @@
 #pragma once
 
 #include "product_dots.h"
+#include "product_passes.h"
 #include "product_planes.h"
 #include "product_ribbons.h"
 #include "product_sweeps.h"
@@ -16,58 +17,37 @@ SAFE_INLINE int64_t part_start(int64_t total, int64_t unit, int64_t parts, int64
   return lesser(total, divide_up(total, unit) * index / parts * unit);
 }
 
-// Each thread works through its own share of the parts, and then helps with the others'. So a core
-// that is slowed by other work does not hold up the rest.
-class Queue {
- public:
-  explicit Queue(const Plan& plan)
-      : parts_(plan.outer_batch * plan.inner_batch * plan.row_parts * plan.column_parts),
-        shares_(plan.shares),
-        next_(shares_ * apart) {
-    for (int64_t share = 0; next_ && share < shares_; ++share)
-      next_.data[share * apart] = start(share);
-  }
-  explicit operator bool() const { return bool(next_); }
-
-  // The next part for the thread of the share `own`, which has emptied `emptied` shares; or -1.
-  int64_t take(int64_t own, int64_t& emptied) {
-    for (; emptied < shares_; ++emptied) {
-      const int64_t share = (own + emptied) % shares_;
-      const int64_t part = __atomic_fetch_add(next_.data + share * apart, 1, __ATOMIC_RELAXED);
-      if (part < start(share + 1)) return part;
-    }
-    return -1;
-  }
-
- private:
-  static constexpr int64_t apart = 16;  // no two counters share a cache line
-  int64_t start(int64_t share) const { return parts_ * share / shares_; }
-  const int64_t parts_, shares_;
-  Scratch<int64_t, 0> next_;
-};
-
 // It is not inlined, so that no arithmetic moves across the reads of the flags in `run_watched`.
 template <class Route, class T>
-[[gnu::noinline]] bool run_parts(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
+[[gnu::noinline]] bool run_parts(const Plan& plan, const Turn<T>& turn) {
   Route route(plan);
-  for (int64_t index, emptied = 0; (index = queue.take(share, emptied)) >= 0;) {
-    const int64_t row = index % plan.row_parts, column = index / plan.row_parts % plan.column_parts;
-    const int64_t matrix = index / plan.row_parts / plan.column_parts;
-    const auto place = [&](const auto& steps) SAFE_LAMBDA {
-      return matrix / plan.inner_batch * steps.outer + matrix % plan.inner_batch * steps.inner;
-    };
-    const Part<T> part{whole.left + place(plan.left),
-                       whole.right + place(plan.right),
-                       whole.bias ? whole.bias + place(plan.bias) : nullptr,
-                       whole.out + place(plan.out),
-                       part_start(plan.rows, tile_rows, plan.row_parts, row),
-                       part_start(plan.rows, tile_rows, plan.row_parts, row + 1),
-                       part_start(plan.columns, panel_width, plan.column_parts, column),
-                       part_start(plan.columns, panel_width, plan.column_parts, column + 1)};
-    const bool is_empty = part.first_row == part.last_row || part.first_column == part.last_column;
-    if (!is_empty && !route.run(part)) return false;
+  Piece waiting{};
+  for (int64_t job = turn.first; job < turn.last; ++job) {
+    const Part<T> whole = turn.jobs[job].whole();
+    for (int64_t index, emptied = 0;
+         (index = turn.queue.take(job, part_count(plan), turn.share, emptied)) >= 0;) {
+      const int64_t row = index % plan.row_parts, across = index / plan.row_parts;
+      const int64_t column = across % plan.column_parts, matrix = across / plan.column_parts;
+      const auto place = [&](const auto& steps) SAFE_LAMBDA {
+        return matrix / plan.inner_batch * steps.outer + matrix % plan.inner_batch * steps.inner;
+      };
+      const Part<T> part{whole.left + place(plan.left),
+                         whole.right + place(plan.right),
+                         whole.bias ? whole.bias + place(plan.bias) : nullptr,
+                         whole.out + place(plan.out),
+                         part_start(plan.rows, tile_rows, plan.row_parts, row),
+                         part_start(plan.rows, tile_rows, plan.row_parts, row + 1),
+                         part_start(plan.columns, panel_width, plan.column_parts, column),
+                         part_start(plan.columns, panel_width, plan.column_parts, column + 1)};
+      if (part.first_row == part.last_row || part.first_column == part.last_column) continue;
+      if (!route.run(part)) return false;
+      const Piece done{
+          place(plan.out) + part.first_row * plan.out.row + part.first_column * plan.out.column,
+          part.last_row - part.first_row, part.last_column - part.first_column};
+      if (!turn.follower.after(plan, index, done, waiting, turn.mode)) return false;
+    }
   }
-  return true;
+  return turn.follower.run(plan, waiting, turn.mode);
 }
 
 // Declines the calls on which two ways to sum could part that no ordinary operand tells apart.
@@ -77,61 +57,97 @@ template <class Route, class T>
 // underflow or a bias of -0. And products of bfloat16 are exact, so FMA matters only out of range.
 // x86's instruction for them also takes every denormal for zero, be it an operand or a sum.
 template <class Route, class T>
-bool run_watched(const Plan& plan, const Part<T>& whole, Queue& queue, int64_t share) {
+bool run_watched(const Plan& plan, const Turn<T>& turn) {
   // Bits of MXCSR. Flushing makes even an exact denormal result count as an underflow.
   constexpr unsigned denormal_operand = 0x2, overflow = 0x8, underflow = 0x10, flush = 0x8000;
   constexpr bool is_bfloat16 = std::is_same_v<T, BFloat16>;
   const unsigned watched = is_bfloat16        ? denormal_operand | overflow | underflow
                            : plan.has_padding ? underflow
                                               : 0;
-  if (!watched) return run_parts<Route>(plan, whole, queue, share);
-  for (int64_t i = 0; plan.has_padding && whole.bias && i < plan.inner_batch * plan.rows; ++i) {
-    const T* const bias =
-        whole.bias + i / plan.rows * plan.bias.inner + i % plan.rows * plan.bias.row;
-    if (bit_cast<uint32_t>(scalar_at(bias)) == 0x80000000) return false;
+  if (!watched) return run_parts<Route>(plan, turn);
+  for (int64_t job = turn.first; plan.has_padding && job < turn.last; ++job) {
+    const T* const biases = turn.jobs[job].whole().bias;
+    for (int64_t i = 0; biases && i < plan.inner_batch * plan.rows; ++i) {
+      const T* const bias =
+          biases + i / plan.rows * plan.bias.inner + i % plan.rows * plan.bias.row;
+      if (bit_cast<uint32_t>(scalar_at(bias)) == 0x80000000) return false;
+    }
   }
-  const unsigned before = __builtin_ia32_stmxcsr();
-  __builtin_ia32_ldmxcsr((before & ~watched) | (is_bfloat16 ? flush : 0));
-  const bool has_run = run_parts<Route>(plan, whole, queue, share);
+  __builtin_ia32_ldmxcsr((turn.mode & ~watched) | (is_bfloat16 ? flush : 0));
+  const bool has_run = run_parts<Route>(plan, turn);
   const bool is_in_range = !(__builtin_ia32_stmxcsr() & watched);
-  __builtin_ia32_ldmxcsr(before);
+  __builtin_ia32_ldmxcsr(turn.mode);
   return has_run && is_in_range;
 }
 
+template <class T>
+bool take_turn(const Plan& plan, const Turn<T>& turn) {
+  if (plan.route == Plan::dots) return run_watched<Dots<T>>(plan, turn);
+  if (plan.route == Plan::sweeps) return run_watched<Sweeps<T>>(plan, turn);
+  if (plan.route == Plan::planes) return run_watched<Planes<T>>(plan, turn);
+  if constexpr (lanes == 16 && std::is_same_v<T, float>) {
+    if (plan.route == Plan::ribbons) return run_parts<Ribbons<T>>(plan, turn);
+  }
+  return run_watched<Tiles<T>>(plan, turn);
+}
+
+template <class T>
+bool run_jobs(const Job<T>* jobs, int64_t count, Worker* worker, const void* closure) {
+  if (count > Queue::most_jobs) return false;
+  int64_t shares = 1;
+  for (int64_t job = 0; job < count; ++job) {
+    if (!jobs[job].has_memory()) return false;
+    shares = greater_of(shares, jobs[job].plan->shares);
+  }
+  Queue queue(shares);
+  Follower follower(worker, closure, part_count(*jobs->plan), count);
+  return queue && follower && in_shares(shares, 1, [&](int64_t share, int64_t) {
+           Turn<T> turn{jobs, 0, 0, share, __builtin_ia32_stmxcsr(), queue, follower};
+           for (; turn.first < count; turn.first = turn.last) {
+             const Plan* const plan = jobs[turn.first].plan;
+             while (turn.last < count && jobs[turn.last].plan == plan) ++turn.last;
+             if (!take_turn(*plan, turn)) return false;
+           }
+           return true;
+         });
+}
+
+template <class T>
+bool run_pass(const Producer& producer, Worker* worker, const void* closure) {
+  const Pass& pass = static_cast<const Pass&>(producer);
+  return run_jobs(reinterpret_cast<const Job<T>*>(&pass + 1), pass.job_count, worker, closure);
+}
+
+template <class T>
+bool pack_weights(const Plan& plan, const T* right, float* panels) {
+  const Course course(plan, 1);
+  if (!course) return false;
+  const int64_t group = plan.route == Plan::pack_only ? 16 * panel_width : ribbon_width;
+  for (int64_t first = 0; first < plan.columns; first += group) {
+    const int64_t last = lesser(first + group, plan.columns);
+    pack(plan, right, first, last, course.turns(), panels + first * plan.terms);
+  }
+  return true;
+}
+
 // The arguments are the plan's address, `left`, `right`, the bias or None, and the result.
+// Or they are 0 and the address of a `Pass`, which is given its function and then runs its jobs.
 template <class T>
 bool run(PyObject* const* arguments) {
-  const Plan& plan = *reinterpret_cast<const Plan*>(PyLong_AsLongLong(arguments[0]));
-  const auto data = [&](int index) { return static_cast<T*>(data_of(arguments[index])); };
-  T *const left = data(1), *const right = data(2), *const bias = data(3), *const out = data(4);
-  bool wants_bias = false;
-  for (const Step& step : plan) wants_bias |= step.adds_bias;
-  const bool only_packs = plan.route == Plan::pack_only || plan.route == Plan::pack_ribbons;
-  if (!left || !right || !out || (wants_bias && !bias && !only_packs)) return false;
-  const Part<T> whole{left + plan.left.offset, right + (plan.taps ? 0 : plan.right.offset),
-                      wants_bias && bias ? bias + plan.bias.offset : nullptr,
-                      out + plan.out.offset};
-  const WithoutGil released(plan.rows * plan.columns * plan.terms);
-  if (only_packs) {
-    const Course course(plan, 1);
-    if (!course) return false;
-    const int64_t group = plan.route == Plan::pack_only ? 16 * panel_width : ribbon_width;
-    for (int64_t first = 0; first < plan.columns; first += group) {
-      float* const panels = reinterpret_cast<float*>(out) + first * plan.terms;
-      pack(plan, whole.right, first, lesser(first + group, plan.columns), course.turns(), panels);
-    }
-    return true;
+  const Plan* const plan = reinterpret_cast<const Plan*>(PyLong_AsLongLong(arguments[0]));
+  if (!plan) {
+    Pass& pass = *reinterpret_cast<Pass*>(PyLong_AsLongLong(arguments[1]));
+    pass.run = run_pass<T>;
+    const WithoutGil released(INT64_MAX);
+    return !pass.job_count || pass.run(pass, nullptr, nullptr);
   }
-  Queue queue(plan);
-  return queue && in_shares(plan.shares, 1, [&](int64_t share, int64_t) {
-           if (plan.route == Plan::dots) return run_watched<Dots<T>>(plan, whole, queue, share);
-           if (plan.route == Plan::sweeps) return run_watched<Sweeps<T>>(plan, whole, queue, share);
-           if (plan.route == Plan::planes) return run_watched<Planes<T>>(plan, whole, queue, share);
-           if constexpr (lanes == 16 && std::is_same_v<T, float>) {
-             if (plan.route == Plan::ribbons) return run_parts<Ribbons<T>>(plan, whole, queue, share);
-           }
-           return run_watched<Tiles<T>>(plan, whole, queue, share);
-         });
+  const auto data = [&](int index) { return static_cast<T*>(data_of(arguments[index])); };
+  const Job<T> job{plan, data(1), data(2), data(3), data(4)};
+  const WithoutGil released(plan->rows * plan->columns * plan->terms);
+  if (plan->route != Plan::pack_only && plan->route != Plan::pack_ribbons)
+    return run_jobs(&job, 1, nullptr, nullptr);
+  return job.right && job.out &&
+         pack_weights(*plan, job.whole().right, reinterpret_cast<float*>(job.out));
 }
 
 // Drops the memory at an address from every cache, so that a timing finds weights where a model

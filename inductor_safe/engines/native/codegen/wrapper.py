@@ -18,8 +18,9 @@ from inductor_safe.engines.native.codegen.grains import most_on_one_thread
 from inductor_safe.engines.native.codegen.kernel import KernelSource, generate
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.lowering.reuse import IN_PLACE_TWINS
+from inductor_safe.engines.native.products.joining import Joined, joined_steps
+from inductor_safe.engines.native.products.passes import Pass
 from inductor_safe.engines.native.products.sites import Site
-from inductor_safe.engines.native.products.spotting import Spotted, spot
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.sizes import hint
@@ -28,6 +29,8 @@ from inductor_safe.selection.tensors import is_aten, schema_of
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 # Given a contiguous `out`, these run the very code that they run on a result of their own.
 _TAKE_OUT = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+# The address of the products that a kernel is to run first, or 0.
+_PASS = sympy.Symbol("_pass", integer=True)
 
 
 @dataclass
@@ -101,11 +104,11 @@ class _WrapperWriter:
         for symbol, (node, access) in self.tensors.sources.items():
             entry.append(f"{self.symbols[symbol]} = {node.name}{access}")
         run.add(entry, [], inputs)
-        for step in self.plan.steps:
+        for step in joined_steps(self.plan, self.freezing):
             if isinstance(step, KernelStep):
                 self._launch(step)
-            elif product := spot(step, self.tensors, self.freezing):
-                self._multiply(step, product)
+            elif isinstance(step, Joined):
+                self._multiply(step)
             else:
                 self._call(run, step)
                 # Any other function could change torch's settings.
@@ -204,16 +207,25 @@ class _WrapperWriter:
             self._need(function, operand, by_op=not only_reads)
         function.add([f"{node.name} = {self._expression(node)}"], node.all_input_nodes, [node])
 
-    def _multiply(self, node: Node, product: Spotted) -> None:
-        operands = [*product.operands, product.owner]
-        reads = [operand for operand in operands if operand is not None]
+    def _multiply(self, joined: Joined) -> None:
+        operands = [(*product.operands, product.owner) for product in joined.products.values()]
+        reads = [operand for each in operands for operand in each if operand is not None]
         for operand in reads:
             self._need(self.run, operand, by_op=False)
         lines = [] if self.knows_settings else ["_settings = _product_settings()"]
         self.knows_settings = True
-        call = f"_products[{node.name!r}](_settings, {', '.join(map(self._text, operands))})"
-        self.sites[node.name] = product.site
-        self.run.add([*lines, f"{node.name} = {call}"], reads, [node])
+        nodes, sites = list(joined.products), [each.site for each in joined.products.values()]
+        self.sites.update({node.name: site for node, site in zip(nodes, sites, strict=True)})
+        if len(nodes) == 1 and not joined.follower:
+            arguments = ", ".join(map(self._text, operands[0]))
+            lines.append(f"{nodes[0].name} = _products[{nodes[0].name!r}](_settings, {arguments})")
+        else:
+            results = self._text(nodes) + (", _pass, _begun" if joined.follower else "")
+            function = self._constant(Pass(sites)) + (".begin" if joined.follower else "")
+            lines.append(f"{results} = {function}(_settings, {self._text(operands)})")
+        self.run.add(lines, reads, nodes)
+        if joined.follower:
+            self._launch(joined.follower, follows=True)
 
     def _need(self, function: _Function, node: Node, *, by_op: bool) -> None:
         """Make a constant or a view, unless it is there already."""
@@ -246,8 +258,9 @@ class _WrapperWriter:
     def _is_large(self, layout: Layout) -> bool:
         return hint(layout.numel, self.tensors.hints) * layout.dtype.itemsize >= pages.FEWEST_BYTES
 
-    def _launch(self, step: KernelStep) -> None:
-        source = generate(step.kernel, self.tensors.hints, most_on_one_thread(step.ops))
+    def _launch(self, step: KernelStep, *, follows: bool = False) -> None:
+        producer = _PASS if follows else None
+        source = generate(step.kernel, self.tensors.hints, most_on_one_thread(step.ops), producer)
         self.kernels.append(source)
         for leaf in step.leaves:
             self._need(self.run, leaf, by_op=False)
@@ -269,8 +282,18 @@ class _WrapperWriter:
             )
             taken_over.append(f"    {result.name} = {memory}")
         results = f"[{', '.join(node.name for node in step.results)}]"
-        lines = [
-            f"if not ({' and '.join(tests)}):",
+        has_run, lines = " and ".join(tests), []
+        if follows:  # if either declines, the products run alone, and then the kernel
+            lines = [
+                f"if not (_has_run := {has_run}) and _pass:",
+                "    _begun.finish()",
+                "    _pass = 0",
+                f"    _has_run = {has_run}",
+                "del _begun",
+            ]
+            has_run = "_has_run"
+        lines += [
+            f"if not ({has_run}):",
             f"    {results} = {self._fallback(step, source, results)}",
             *(["else:", *taken_over] if taken_over else []),
         ]

@@ -99,12 +99,14 @@ class KernelPlan:
         self._tables = tables(problem, vector_lanes()) if problem.window else ()
         places, runs = [table.data_ptr() for table in self._tables] or (0, 0)
         shares = max(1, min(threads, geometry.work // _SMALLEST_SHARE))
+        cuts = _cuts(geometry, method, shares)
+        self.stretch = _stretch(geometry, *cuts[:3])
         rounds = order.rounds(geometry.terms)
         words = (
             *(_ROUTES.index(method.route), *geometry.batch),
             *(geometry.rows, geometry.columns, geometry.terms),
             *(*geometry.left, *geometry.right, *geometry.bias, *geometry.out),
-            *(*_cuts(geometry, method, shares), method.prepacked),
+            *(*cuts, method.prepacked),
             *(order.head, order.lanes, rounds, order.fused, order.start),
             problem.taps if problem.window else 0,
             bool(problem.window and any(problem.window.padding)),
@@ -112,7 +114,24 @@ class KernelPlan:
             *step_words(order, problem.taps, method.route == "dots"),
         )
         self._words = array("q", words)
-        self.address = self._words.buffer_info()[0]
+        self.address, self.text = self._words.buffer_info()[0], self._words.tobytes()
+
+
+def _stretch(geometry: Geometry, row_parts: int, column_parts: int, shares: int) -> int:
+    """About how many results that lie side by side a thread finishes at a time.
+
+    It is 0 where neither rows nor columns are runs in memory, which `Follower` cannot walk.
+    """
+    if geometry.out.across == 1 and geometry.columns > 1:
+        parts = min(column_parts, shares) if row_parts == 1 else column_parts
+        length, gap = geometry.columns, geometry.out.line
+        lines = geometry.rows // row_parts
+    elif geometry.out.line == 1 or geometry.rows == 1:
+        length, parts, gap = geometry.rows, row_parts, geometry.out.across
+        lines = geometry.columns // column_parts
+    else:
+        return 0
+    return length * lines if parts == 1 and gap == length else length // parts
 
 
 def _cuts(geometry: Geometry, method: Method, shares: int) -> tuple[int, int, int, int]:

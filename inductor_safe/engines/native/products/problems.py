@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from inductor_safe.common.overlap import may_overlap
 from inductor_safe.ir.dtypes import short_name
 
 ALIGNMENT = 64
@@ -32,12 +33,7 @@ class Placement(NamedTuple):
     def overlaps(self, first_dim: int) -> bool:
         """Whether elements share memory. A dimension before `first_dim` may be expanded."""
         dims = enumerate(zip(self.strides, self.sizes, strict=True))
-        reach = 0
-        for step, size in sorted(dim for d, dim in dims if d >= first_dim or dim[0]):
-            if size > 1 and step <= reach:
-                return True
-            reach += (size - 1) * step
-        return False
+        return may_overlap(dim for d, dim in dims if d >= first_dim or dim[0])
 
     def new(self, dtype: torch.dtype) -> Tensor:
         """Weights that are mapped from a file may start at any byte."""

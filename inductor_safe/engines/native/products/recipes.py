@@ -96,49 +96,60 @@ def can_pack_linear(dtype: torch.dtype) -> bool:
 def runner(problem: Problem, recipe: Recipe) -> Runner:
     if recipe.order is None:
         return _packed_by_torch(problem)
-    return _OwnKernels(problem, recipe, recipe.order).run
+    return OwnKernels(problem, recipe, recipe.order)
 
 
-class _OwnKernels:
+class OwnKernels:
     def __init__(self, problem: Problem, recipe: Recipe, order: Order) -> None:
         self._problem, self._order, self._method = problem, order, recipe.method
-        self._kernel = kernel_for(problem.dtype)
+        self.kernel = kernel_for(problem.dtype)
         self._geometry = whole = problem.geometry(recipe.out)
         geometry = whole.turned() if recipe.method.turned else whole
-        self._plan = KernelPlan(problem, geometry, recipe.method, order, problem.threads)
-        self._patches = []
+        self.plan = KernelPlan(problem, geometry, recipe.method, order, problem.threads)
+        self.patches = []
         for part, other in recipe.patches:
             within = whole.within(part, bool(problem.window))
             is_dots = within.rows <= _MOST_ROWS["dots"] and within.right.across == 1
             is_dots = is_dots and not problem.window and can_follow(Method("dots"), other)
             method = Method("dots" if is_dots else "tiles")
-            self._patches.append(KernelPlan(problem, within, method, other, problem.threads))
+            self.patches.append(KernelPlan(problem, within, method, other, problem.threads))
         self._out = (recipe.out.sizes, recipe.out.strides, problem.dtype)
         self._is_large = recipe.out.span * problem.dtype.itemsize >= pages.FEWEST_BYTES
         # Every plain chain takes the terms as they come, so all such orders share one copy.
         turns = (order.lanes > 1 or order.swaps_pairs) and order
         self._form = (*problem.right[:2], recipe.method.route, turns)
 
-    def run(
+    def __call__(
         self, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
     ) -> Tensor | None:
-        out = core.empty_strided_cpu(*self._out)
-        if self._is_large:
-            pages.in_huge_pages(out)
         if self._problem.window:
             left = left.contiguous()
-        first, second = (right, left) if self._method.turned else (left, right)
+        if (operands := self.operands(left, right, owner)) is None:
+            return None
+        out = self.new_result()
+        if not self.kernel(self.plan.address, *operands, bias, out):
+            return None
+        for patch in self.patches:
+            if not self.kernel(patch.address, left, right, bias, out):
+                return None
+        return out
+
+    def operands(
+        self, left: Tensor, right: Tensor, owner: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """As the plan takes them."""
         if self._method.prepacked:
             assert owner is not None
             if flushes_denormals():  # every kernel declines then, the one that packs too
                 return None
-            second = frozen.packed(owner, right, self._form, self._pack)
-        if not self._kernel(self._plan.address, first, second, bias, out):
-            return None
-        for patch in self._patches:
-            if not self._kernel(patch.address, left, right, bias, out):
-                return None
-        return out
+            return left, frozen.packed(owner, right, self._form, self._pack)
+        if self._problem.window:
+            return left.contiguous(), right
+        return (right, left) if self._method.turned else (left, right)
+
+    def new_result(self) -> Tensor:
+        out = core.empty_strided_cpu(*self._out)
+        return pages.in_huge_pages(out) if self._is_large else out
 
     def _pack(self, right: Tensor) -> Tensor:
         geometry = self._geometry
@@ -146,7 +157,7 @@ class _OwnKernels:
         panels = pages.in_huge_pages(core.empty_strided_cpu((size,), (1,), torch.float32))
         method = Method("pack ribbons" if self._method.route == "ribbons" else "pack only")
         plan = KernelPlan(self._problem, geometry, method, self._order, 1)
-        if not self._kernel(plan.address, right, right, None, panels):
+        if not self.kernel(plan.address, right, right, None, panels):
             raise MemoryError("there is no memory left to pack frozen weights in")
         return panels
 

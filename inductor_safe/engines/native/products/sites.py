@@ -25,7 +25,7 @@ from inductor_safe.engines.native.products.problems import (
 from inductor_safe.engines.native.products.recipes import Runner, runner
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_MOST_KEYS = 1024
+MOST_KEYS = 1024
 # With changing sizes, a shape is worth tuning only once it has come back.
 _CALLS_BEFORE_TUNING = 3
 
@@ -41,6 +41,23 @@ def product_settings() -> tuple[Any, ...]:
         kernels.get_fp32_precision("mkldnn", "matmul"),
         kernels.get_fp32_precision("mkldnn", "conv"),
         _mkl_threads(),
+    )
+
+
+def key_of(
+    settings: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
+) -> Any:
+    """All that a recipe depends on, or None for a subclass, which only ATen may be given."""
+    if type(left) not in _PLAIN or type(right) not in _PLAIN:
+        return None
+    if bias is not None and type(bias) not in _PLAIN:
+        return None
+    return (
+        (left.shape, left.stride(), left.data_ptr() % ALIGNMENT),
+        (right.shape, right.stride(), right.data_ptr() % ALIGNMENT),
+        bias is not None and (bias.shape, bias.stride(), bias.data_ptr() % ALIGNMENT),
+        type(owner) is torch.nn.Parameter,
+        settings,
     )
 
 
@@ -60,17 +77,17 @@ class Site:
         self, settings: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
     ) -> Tensor:
         """With freezing, `owner` is the graph's input that the weights are a view of."""
-        if type(left) not in _PLAIN or type(right) not in _PLAIN:
+        return self.run(key_of(settings, left, right, bias, owner), left, right, bias, owner)
+
+    def runner_for(self, key: Any) -> Runner | None:
+        known = self._known.get(key)
+        return known and known[0]
+
+    def run(
+        self, key: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
+    ) -> Tensor:
+        if key is None:
             return by_aten(self.window, left, right, bias)
-        if bias is not None and type(bias) not in _PLAIN:
-            return by_aten(self.window, left, right, bias)
-        key = (
-            (left.shape, left.stride(), left.data_ptr() % ALIGNMENT),
-            (right.shape, right.stride(), right.data_ptr() % ALIGNMENT),
-            bias is not None and (bias.shape, bias.stride(), bias.data_ptr() % ALIGNMENT),
-            type(owner) is torch.nn.Parameter,
-            settings,
-        )
         known = self._known.get(key)
         if known is None:
             return self._learn(key, left, right, bias, owner)
@@ -86,7 +103,7 @@ class Site:
         self, key: Any, left: Tensor, right: Tensor, bias: Tensor | None, owner: Tensor | None
     ) -> Tensor:
         is_first, self._is_first_call = self._is_first_call, False
-        if len(self._calls) + len(self._known) > _MOST_KEYS:
+        if len(self._calls) + len(self._known) > MOST_KEYS:
             self._calls.clear()
             self._known.clear()
         self._calls[key] += 1
@@ -117,7 +134,7 @@ class Site:
         else:
             self._known[key] = self._aten(problem), ""
         record(ProductChoice(self.op, problem.name, str(recipe) if recipe else None, finding.why))
-        return self(settings, left, right, bias, owner)
+        return self.run(key, left, right, bias, owner)
 
     def _aten(self, problem: Problem) -> Runner:
         window, sizes = self.window, (*problem.left.sizes[:-1], problem.right.sizes[-1])

@@ -23,13 +23,17 @@ _PATTERNS = 13
 _END_WIDTHS = (3, 6, 12, 24, 48, 160)
 # A smaller problem, or one in which few results share a row or a column, gets more rounds.
 _CHEAP_WORK, _MORE_ROUNDS = 2**25, 3
+# A shorter sum has few pairs to cancel and few roundings, so it takes many samples to see one.
+_FEW_TERMS = 32
+# Scaled by this, a float32 `right` loses no bit, and any term can be made to round to zero.
+_SHRINKING = 2.0**-80
 
 
 @dataclass(frozen=True)
 class Specimen:
     patterns: Tensor  # rows by terms
     bias: str
-    right: Literal["varied", "even"] = "varied"
+    right: Literal["varied", "even", "shrunk"] = "varied"
     infinite_term: int | None = None  # of `right`
 
 
@@ -45,7 +49,7 @@ class Telling:
         self._count = min(_PATTERNS, math.prod(geometry.batch) * geometry.rows)
         self._places = torch.arange(self._terms, device="cpu")
         kinds = (self._uniform(self._terms // problem.taps) * 3).long()
-        kinds[-1] = 1  # so that a sample can make the last product vanish
+        kinds[-1] = 1  # so that the last product can be denormal
         # In float32 the three values lie far apart, so that a product can leave the range.
         far = 2.0**40 if self._dtype == torch.float32 else 1
         scales = torch.tensor([1, 1 / far, far], dtype=torch.float32, device="cpu")
@@ -55,6 +59,7 @@ class Telling:
         self._left, self._varied = problem.left.new(self._dtype), self._right(by_term, varied=True)
         # The taps of a convolution cancel only on an image that is the same in every place.
         self._even = self._right(by_term, varied=False) if problem.taps > 1 else self._varied
+        self._is_shrunk = False
         biases = {"zero": 0.0, "minus zero": -0.0, "plain": 1.0, "small": 2.0**-10}
         self._biases = {name: self._bias(problem.bias, scale) for name, scale in biases.items()}
         is_thin = min(geometry.rows, geometry.columns) < 4
@@ -65,9 +70,11 @@ class Telling:
         if is_thin and self._dtype.itemsize == 2:  # orders may differ only in the last few terms
             widths = (3, 4, 5, 6) * 5
             self.samples[-1:-1] = [self._cancelling("zero", width, stark=True) for width in widths]
+        if rounds > 1 and self._terms < _FEW_TERMS and self._dtype == torch.float32:
+            self.samples[-1:-1] = [self._alike(share=1, bias="small") for _ in range(_FEW_TERMS)]
         # A library that skips the zeros of `left` would miss the NaNs that infinities make.
         infinite = [replace(self.samples[-1], infinite_term=term) for term in (0, -1)]
-        self.samples += [*self._zeros(), *self._extremes()]
+        self.samples += [*self._zeros(rounds), *self._extremes()]
         self.with_finite_right = len(self.samples)
         self.samples += infinite
 
@@ -121,28 +128,36 @@ class Telling:
         return Specimen((terms / self._scales).to(self._dtype), bias, "even")
 
     def _ordinary(self, turn: int) -> Iterator[Specimen]:
-        sizes = (self._count, self._terms)
         yield self._cancelling("small")
         yield from (self._cancelling("small", width) for width in _END_WIDTHS[turn % 2 :: 2])
-        for share in (1, 0.5):
-            terms = self._signed(*sizes) * (self._uniform(*sizes) < share)
-            yield Specimen((terms / self._scales).to(self._dtype), "plain")
+        yield from (self._alike(share, "plain") for share in (1, 0.5))
 
-    def _zeros(self) -> Iterator[Specimen]:
-        """Zeros, and products that round to zero, show which chains start from +0."""
+    def _alike(self, share: float, bias: str) -> Specimen:
+        """Terms of about one size, of which `share` are not zero."""
+        sizes = (self._count, self._terms)
+        terms = self._signed(*sizes) * (self._uniform(*sizes) < share)
+        return Specimen((terms / self._scales).to(self._dtype), bias)
+
+    def _zeros(self, rounds: int) -> Iterator[Specimen]:
+        """Zeros, and products that round to zero, show which chains start from +0.
+
+        One chain that ends in +0 hides all the others, so any term must be able to round to -0.
+        """
         sizes, limits = (self._count, self._terms), torch.finfo(self._dtype)
         minus = self._uniform(*sizes) * -0.0
-        patterns = [(minus, "minus zero")]
-        if self._dtype == torch.float32:
-            vanishing = torch.where(self._kinds == 1, -limits.smallest_normal, minus)
-            few = self._uniform(*sizes) * self._terms < 6
-            patterns += [(vanishing, "zero")] if self._problem.bias else []
-            patterns += [
-                (vanishing, "minus zero"),
-                (torch.where(few, vanishing, minus), "minus zero"),
-                (vanishing * self._signed(*sizes).sign(), "zero"),
-            ]
-        return (Specimen(pattern.to(self._dtype), bias) for pattern, bias in patterns)
+        yield Specimen(minus.to(self._dtype), "minus zero")
+        if self._dtype != torch.float32:
+            return
+        vanishing = minus - limits.smallest_normal
+        if self._problem.bias:
+            yield Specimen(vanishing, "zero", "shrunk")
+        few = self._uniform(*sizes) * self._terms < min(6, self._terms / 2)
+        masks = [self._places >= 0, self._places < self._terms - 1, few]
+        if rounds > 1:  # the largest power of two reaches every lane, and no tail
+            masks += [~few, self._places < 2 ** (self._terms.bit_length() - 1)]
+        for vanishes in masks:
+            yield Specimen(torch.where(vanishes, vanishing, minus), "minus zero", "shrunk")
+        yield Specimen(vanishing * self._signed(*sizes).sign(), "zero", "shrunk")
 
     def _extremes(self) -> Iterator[Specimen]:
         sizes, limits = (self._count, self._terms), torch.finfo(self._dtype)
@@ -158,6 +173,9 @@ class Telling:
         yield Specimen(ends.to(self._dtype), "plain")
 
     def _operands(self, sample: Specimen) -> Operands:
+        if self._is_shrunk != (sample.right == "shrunk"):  # in place, as it is as large as a weight
+            self._is_shrunk = not self._is_shrunk
+            _unexpanded(self._varied).mul_(_SHRINKING if self._is_shrunk else 1 / _SHRINKING)
         right = self._even if sample.right == "even" else self._varied
         return self._left, right, self._biases[sample.bias]
 
@@ -166,14 +184,15 @@ class Telling:
         sample, left = self.samples[index], _unexpanded(self._left)
         rows = torch.arange(left.numel() // self._terms, device="cpu") % self._count
         left.copy_(sample.patterns.index_select(0, rows).view(left.shape))
+        operands = self._operands(sample)
         if (term := sample.infinite_term) is None:
-            yield self._operands(sample)
+            yield operands
             return
         right = _unexpanded(self._varied)
         terms = right[:, term] if self._problem.window else right[..., term, :]
         before = terms.clone()
         terms.fill_(math.inf)
-        yield self._operands(sample)
+        yield operands
         terms.copy_(before)
 
     def with_row_filled(self, index: int, row: int) -> Operands:

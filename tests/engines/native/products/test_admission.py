@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import operator
 import os
 import random
@@ -15,7 +16,7 @@ import torch
 from inductor_safe import environment
 from inductor_safe.common.bits import same_bits
 from inductor_safe.engines.native.codegen import toolchain
-from inductor_safe.engines.native.products import launch, tuning
+from inductor_safe.engines.native.products import launch, summation, tuning
 from inductor_safe.engines.native.products.launch import Method
 from inductor_safe.engines.native.products.problems import (
     Placement,
@@ -26,6 +27,7 @@ from inductor_safe.engines.native.products.problems import (
 )
 from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
 from inductor_safe.engines.native.products.summation import FROM_MINUS_ZERO, Order
+from inductor_safe.engines.native.products.telling import Telling
 from tools import sweep_products
 from tools.sweep_products import finished, operands
 
@@ -50,9 +52,9 @@ RIVALS = {
 SAME_IN_16_BITS = ("no FMA", "no FMA in the tail", "a last +0")
 
 
-def linear(dtype, rows=5, columns=37, is_linear=True):
-    right = Placement((TERMS, columns), (1, TERMS) if is_linear else (columns, 1), 0)
-    left, bias = Placement((rows, TERMS), (TERMS, 1), 0), Placement((columns,), (1,), 0)
+def linear(dtype, rows=5, columns=37, is_linear=True, terms=TERMS):
+    right = Placement((terms, columns), (1, terms) if is_linear else (columns, 1), 0)
+    left, bias = Placement((rows, terms), (terms, 1), 0), Placement((columns,), (1,), 0)
     problem = Problem(dtype, left, right, bias, None, True, torch.get_num_threads(), ())
     return problem, Placement((rows, columns), (columns, 1), 0)
 
@@ -85,6 +87,38 @@ def test_a_candidate_with_another_order_is_refused(monkeypatch, dtype, rows):
         assert wrong(Recipe(out, Method(), rival)).any(), name
         in_one_result = wrong(Recipe(out, Method(), LANES, ((last, rival),)))
         assert in_one_result.nonzero().tolist() == [[rows - 1, 36]], name
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("terms", [3, 9, 34])
+def test_orders_that_agree_on_the_samples_agree_on_the_sign_of_every_zero(terms, has_bias):
+    def sized(rows):
+        problem, out = linear(torch.float32, rows, 2, terms=terms)
+        return problem if has_bias else replace(problem, bias=None), out
+
+    def spelled(problem, out, order, *given):
+        return repr(runner(problem, Recipe(out, Method(), order))(*given, None).tolist())
+
+    shapes = itertools.islice(summation.shapes_of_sums(terms, 1, 3, True), 40)
+    answers = {order: [] for shape in shapes for order in summation.finishes(shape, has_bias)}
+    problem, out = sized(1)
+    telling = Telling(problem, problem.geometry(out))
+    for index in range(len(telling.samples)):
+        with telling.filled(index) as given:
+            for order, answer in answers.items():
+                answer.append(spelled(problem, out, order, *given))
+
+    seeded = torch.Generator().manual_seed(terms)
+    odds = torch.rand(1000, 4, generator=seeded) ** 3 * torch.tensor([4, 4, 1, 1])
+    left = torch.tensor([-1e-30, -0.0, 0, 1e-30])[odds.multinomial(terms, True, generator=seeded)]
+    right = torch.full((2, terms), 1e-30).t()
+    bias = torch.tensor([0, -0.0]) if has_bias else None
+    zeros_by_answer = {}
+    for order, answer in answers.items():
+        zeros = spelled(*sized(1000), order, left, right, bias)
+        is_alike = zeros_by_answer.setdefault(tuple(answer), zeros) == zeros
+        assert is_alike, repr(order)
+    assert len(set(zeros_by_answer.values())) > 3
 
 
 @pytest.mark.parametrize("side", [0, 1])

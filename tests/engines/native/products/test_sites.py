@@ -14,25 +14,10 @@ from inductor_safe.engines.native.products.recipes import can_pack_linear
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import threads
 
-pytestmark = pytest.mark.skipif(environment.register_bytes() < 32, reason="the kernels need AVX2")
-
-
-@pytest.fixture(autouse=True)
-def tuned(monkeypatch, tmp_path):
-    """Our kernels always win, on prepacked weights if they may. Lists the problems timed."""
-    problems = []
-
-    def gains(bench, recipes):
-        problems.append(bench.problem)
-        yield
-        return {r: 3.0 + r.method.prepacked if r.order else 0.5 for r in recipes}
-
-    path = findings.Findings._path
-    monkeypatch.setattr(findings.Findings, "_path", lambda *key: tmp_path / path(*key).name)
-    monkeypatch.setattr(findings, "_in_memory", {})
-    monkeypatch.setattr(tuning.ProductBench, "gains", gains)
-    tuner.TUNER.forget()
-    return problems
+pytestmark = [
+    pytest.mark.skipif(environment.register_bytes() < 32, reason="the kernels need AVX2"),
+    pytest.mark.usefixtures("tuned"),
+]
 
 
 def compiled(fn, **options):
@@ -236,7 +221,7 @@ def test_tiny_products_are_never_tuned(tuned):
 @torch.no_grad()
 def test_explain_and_the_profiler_name_the_same_kernels():
     model, x = layer()
-    fn = lambda x: (model(x) * 3).relu().cumsum(0)  # noqa: E731
+    fn = lambda x: (model(x) * 3).relu().logcumsumexp(0)  # noqa: E731
     explanation = explain(fn, (x,))
     graph, choice = explanation.decisions
     assert str(explanation).splitlines()[:5] == [
@@ -244,7 +229,7 @@ def test_explain_and_the_profiler_name_the_same_kernels():
         "1 kernel for 2 ops, 1 ATen call",
         "1 tuned product, 1 on a faster kernel",
         "The commonest reasons not to fuse:",
-        "  1 because no form gives this op's bits: aten.cumsum.default",
+        "  1 because no form gives this op's bits: aten.logcumsumexp.default",
     ]
     assert f"{choice.name} runs on our tiles, adding in" in str(explanation)
     run = compiled(fn)
