@@ -7,6 +7,7 @@ in its cache; a warm start repeats the cold one.
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import shutil
@@ -33,6 +34,8 @@ class ColdStarts:
         self._scratch, self._threads = scratch, threads
         self._sides = [side for side in SIDES if side in sides]
         self._header_seconds: float | None = None
+        # An installed package has its bytecode, as torch has. A checkout may not.
+        compileall.compile_dir(ROOT / "inductor_safe", quiet=1)
 
     def measure(
         self, suite: str, name: str, layers: int | None, progress: Callable[[str], None]
