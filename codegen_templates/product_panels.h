@@ -38,6 +38,12 @@ class Course {
         last->count += step.count, last->merges = step.merges, last->adds_bias = step.adds_bias;
     }
   }
+  // From here on a turn is two terms that lie side by side. Every step must take whole pairs.
+  void count_in_pairs() {
+    int32_t* const places = tables_.data + terms_;
+    for (int64_t turn = 0; turn < terms_ / 2; ++turn) places[turn] = places[2 * turn] / 2;
+    for (Step* step = steps_.data; step != end_; ++step) step->count /= 2;
+  }
   explicit operator bool() const { return tables_ && steps_; }
   const int32_t* turns() const { return tables_.data; }  // for each term, its row in a panel
   const int32_t* places() const {

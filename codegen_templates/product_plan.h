@@ -45,7 +45,7 @@ struct Run {
 };
 
 struct Plan {
-  enum Route : int64_t { tiles, dots, sweeps, pack_only, planes, ribbons, pack_ribbons };
+  enum Route : int64_t { tiles, dots, sweeps, pack_only, planes, ribbons, pack_ribbons, pairs };
   int64_t route;
   int64_t outer_batch, inner_batch, rows, columns, terms;
   Operand left, right;

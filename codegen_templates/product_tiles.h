@@ -4,7 +4,7 @@
 // transposed, so that a layer's weights are `left` and pass through the cache once, uncopied.
 #pragma once
 
-#include "product_panels.h"
+#include "product_pairs.h"
 
 namespace safe::products {
 
@@ -20,7 +20,10 @@ struct Ahead {
   int64_t step, leap;  // after each term, and after every fourth
 };
 
-template <bool Fused, int R, int W>
+enum class Adding { unfused, fused, in_pairs };
+
+// A float of a panel or of `rows` holds two terms if they are added in pairs.
+template <Adding How, int R, int W>
 SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R],
                            const int32_t*& places, int64_t count, const float*& panel,
                            Ahead& ahead) {
@@ -34,10 +37,15 @@ SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R],
     Floats right[W];
 #pragma GCC unroll 4
     for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(panel + j * lanes);
-    SAFE_EACH_SUM accumulate<Fused>(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
+    SAFE_EACH_SUM {
+      if constexpr (How == Adding::in_pairs)
+        accumulate_pairs(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
+      else
+        accumulate<How == Adding::fused>(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
+    }
     panel += W * lanes, ahead.address += ahead.step;
   };
-  if constexpr (Fused) {
+  if constexpr (How != Adding::unfused) {
     for (const float* const end = panel + (count & ~3) * W * lanes; panel != end;) {
       add_term(), add_term(), add_term(), add_term();
       ahead.address += ahead.leap;
@@ -48,7 +56,7 @@ SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R],
 }
 
 // `tile` holds the bias on entry and the results on return. The stack lies behind it.
-template <int R, int W>
+template <bool InPairs, int R, int W>
 __attribute__((noinline)) void run_tile(const Course& course, Rows left, int64_t count,
                                         const float* panel, float* tile, Ahead ahead) {
   const float* rows[R];
@@ -66,10 +74,12 @@ __attribute__((noinline)) void run_tile(const Course& course, Rows left, int64_t
       const Floats seed = splat<lanes>(step.seed());
       SAFE_EACH_SUM write_vector(at(top, i, j), sums[i][j]), sums[i][j] = seed;
     }
-    if (step.fused)
-      add_terms<true>(sums, rows, places, step.count, panel, ahead);
+    if constexpr (InPairs)
+      add_terms<Adding::in_pairs>(sums, rows, places, step.count, panel, ahead);
+    else if (step.fused)
+      add_terms<Adding::fused>(sums, rows, places, step.count, panel, ahead);
     else
-      add_terms<false>(sums, rows, places, step.count, panel, ahead);
+      add_terms<Adding::unfused>(sums, rows, places, step.count, panel, ahead);
     for (int64_t left_over = step.merges; left_over; --left_over, top -= tile_size) {
       SAFE_EACH_SUM sums[i][j] += read_vector<Floats>(at(top, i, j));
     }
@@ -78,12 +88,14 @@ __attribute__((noinline)) void run_tile(const Course& course, Rows left, int64_t
   SAFE_EACH_SUM write_vector(at(tile, i, j), sums[i][j]);
 }
 
-template <int W = tile_vectors>
+template <bool InPairs, int W = tile_vectors>
 SAFE_INLINE auto tile_for(int64_t rows, int64_t width) {
   if constexpr (W > 1) {
-    if (width < W * lanes) return tile_for<W - 1>(rows, width);
+    if (width < W * lanes) return tile_for<InPairs, W - 1>(rows, width);
   }
-  return rows > 4 ? run_tile<tile_rows, W> : rows > 2 ? run_tile<4, W> : run_tile<2, W>;
+  return rows > 4   ? run_tile<InPairs, tile_rows, W>
+         : rows > 2 ? run_tile<InPairs, 4, W>
+                    : run_tile<InPairs, 2, W>;
 }
 
 template <class T>
@@ -139,7 +151,7 @@ SAFE_INLINE bool has_nan(const float* tile, int64_t rows, int64_t columns) {
 }
 
 // One thread's memory, which serves all its parts.
-template <class T>
+template <class T, bool InPairs = false>
 class Tiles {
  public:
   explicit Tiles(const Plan& plan)
@@ -148,6 +160,7 @@ class Tiles {
         floats_((deepest_stack + 2) * tile_size + divide_up(staged_size(plan.terms), 16) * 16 +
                 (plan.is_packed ? 0 : plan.panels_at_once * plan.terms * panel_width)) {
     if (floats_) __builtin_memset(floats_.data, 0, tile_size * sizeof(float));
+    if (InPairs && course_) course_.count_in_pairs();
   }
 
   bool run(const Part<T>& part) {
@@ -168,6 +181,7 @@ class Tiles {
     float* const panels = staged() + divide_up(staged_size(plan_.terms), 16) * 16;
     if (packed_from_ != part.right || packed_column_ != first) {
       pack(plan_, part.right, first, last, course_.turns(), panels);
+      if constexpr (InPairs) pair_up(panels, plan_.terms, last - first);
     }
     packed_from_ = part.right, packed_column_ = first;
     return panels;
@@ -191,7 +205,8 @@ class Tiles {
       const int64_t rows = lesser<int64_t>(
           tile_rows, spreads ? divide_up(part.last_row - row, gap) : part.last_row - row);
       const T* const lines = part.left + row * plan.left.line;
-      Rows left = stage(plan, lines, rows, plan.rows - row, staged());
+      Rows left = InPairs ? Rows{reinterpret_cast<const float*>(lines), plan.left.line / 2}
+                          : stage(plan, lines, rows, plan.rows - row, staged());
       left.line *= gap;
       for (int64_t index = 0; index < panel_count; ++index) {
         const int64_t column = first + index * panel_width;
@@ -204,12 +219,13 @@ class Tiles {
         for (int64_t i = 0; plan.out.column == 1 && i < rows; ++i) {
           __builtin_prefetch(out + i * out_steps.row, 1);
         }
-        const Ahead ahead =
+        Ahead ahead =
             spreads        ? nothing()
             : left_streams ? next_rows(lines, index, panel_count)
                            : next_columns(part.right, last, turn * panel_count + index, row_tiles);
+        if (InPairs) ahead.step *= 2, ahead.leap *= 2;
         const float* const panel = panels + index * panel_width * plan.terms;
-        tile_for(rows, width_for(columns))(course_, left, rows, panel, tile(), ahead);
+        tile_for<InPairs>(rows, width_for(columns))(course_, left, rows, panel, tile(), ahead);
         if (plan.has_padding && has_nan(tile(), rows, columns)) return false;
         store_tile(out_steps, out, rows, columns, tile());
       }
@@ -243,7 +259,7 @@ class Tiles {
   }
 
   const Plan& plan_;
-  const Course course_;
+  Course course_;
   Scratch<float, 0> floats_;
   const T* packed_from_ = nullptr;
   int64_t packed_column_ = 0;

@@ -88,6 +88,9 @@ bool take_turn(const Plan& plan, const Turn<T>& turn) {
   if constexpr (lanes == 16 && std::is_same_v<T, float>) {
     if (plan.route == Plan::ribbons) return run_parts<Ribbons<T>>(plan, turn);
   }
+  if constexpr (has_pairs<T>) {
+    if (plan.route == Plan::pairs) return run_watched<Tiles<T, true>>(plan, turn);
+  }
   return run_watched<Tiles<T>>(plan, turn);
 }
 

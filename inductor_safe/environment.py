@@ -71,6 +71,11 @@ def register_bytes() -> int:
     return 64 if features >= _AVX512 else 32
 
 
+def has_bfloat16_pairs() -> bool:
+    """Whether the CPU has the instruction that adds two bfloat16 products to each lane."""
+    return register_bytes() == 64 and "avx512_bf16" in _cpu()["flags"].split()
+
+
 def onednn_takes(dtype: torch.dtype) -> bool:
     """Whether ATen gives oneDNN work in this dtype on this CPU, while oneDNN is switched on."""
     if not torch.backends.mkldnn.is_available():

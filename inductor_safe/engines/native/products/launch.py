@@ -22,7 +22,9 @@ from inductor_safe.engines.templates import filled
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 
 # In the order of `Plan::Route`.
-Route = Literal["tiles", "dots", "sweeps", "pack only", "planes", "ribbons", "pack ribbons"]
+Route = Literal[
+    "tiles", "dots", "sweeps", "pack only", "planes", "ribbons", "pack ribbons", "pairs"
+]
 _ROUTES = get_args(Route)
 TILE_ROWS = 6
 # The panels that are packed at once are to stay in a core's second cache.
@@ -83,6 +85,8 @@ def panel_width() -> int:
 def can_follow(method: Method, order: Order) -> bool:
     if method.route == "ribbons":
         return order.fused and order.tail_fused
+    if method.route == "pairs":
+        return order.swaps_pairs and order.fused and all(size % 2 == 0 for size in order.blocks)
     if method.route == "planes":
         is_one_chain = order.lanes == len(order.blocks) == 1 and not order.swaps_pairs
         return order.fused and order.tail_fused and is_one_chain
@@ -151,7 +155,7 @@ def _cuts(geometry: Geometry, method: Method, shares: int) -> tuple[int, int, in
         )
         * least
     )
-    if method.route != "tiles":
+    if method.route not in ("tiles", "pairs"):
         return 1, long_parts if method.route in ("dots", "ribbons") else least, shares, 1
     if geometry.rows > geometry.columns and panels == 1:
         return long_parts, 1, shares, 1

@@ -63,6 +63,9 @@ def _methods(problem: Problem, out: Placement) -> Iterator[Method]:
         return
     whole = problem.geometry(out)
     for turned, geometry in ((False, whole), (True, whole.turned())):
+        lies_in_pairs = geometry.left.across == 1 and geometry.left.line % 2 == 0
+        if lies_in_pairs and problem.dtype == torch.bfloat16 and environment.has_bfloat16_pairs():
+            yield Method("pairs", turned)
         if geometry.columns < 4:
             continue
         if geometry.rows <= _MOST_ROWS["dots"] and geometry.right.across == 1:

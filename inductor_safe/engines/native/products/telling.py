@@ -164,6 +164,8 @@ class Telling:
         few = self._uniform(*sizes) * self._terms < 12
         denormal = self._signed(*sizes) * limits.smallest_normal / 4 * (self._scales <= 1) * few
         yield Specimen(denormal.to(self._dtype), "zero")
+        if self._dtype == torch.bfloat16:
+            yield self._flushed()
         huge = self._signed(*sizes) * (limits.max / 2.01) / self._scales.clamp(min=8) * 8 * few
         huge[2::4, -1], huge[3::4, 0] = math.inf, math.nan
         yield Specimen(huge.to(self._dtype), "plain")
@@ -171,6 +173,13 @@ class Telling:
         ends = self._signed(*sizes) / self._scales
         ends[::2, -1], ends[1::2, 0] = math.inf, -math.inf
         yield Specimen(ends.to(self._dtype), "plain")
+
+    def _flushed(self) -> Specimen:
+        """A normal result that is smaller if denormal sums or denormal operands count as zero."""
+        multiples = torch.tensor([1] * 7 + [16] + [0.5] * 8, dtype=torch.float32, device="cpu")
+        multiples = torch.nn.functional.pad(multiples, (0, self._terms - len(multiples)))
+        terms = multiples * self._signed(self._count, self._terms).abs()
+        return Specimen((terms * torch.finfo(self._dtype).smallest_normal).to(self._dtype), "zero")
 
     def _operands(self, sample: Specimen) -> Operands:
         if self._is_shrunk != (sample.right == "shrunk"):  # in place, as it is as large as a weight

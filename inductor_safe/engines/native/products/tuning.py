@@ -60,13 +60,15 @@ def tune(problem: Problem, out: Placement) -> Pausing[Finding]:
     winners = sorted((r for r in recipes if worth[r] > 1), key=lambda r: -worth[r])
     if not winners:
         return Finding(None, "no candidate is faster") if rough else unknown
-    has_failed = False
+    failed = set()
     for timed in winners:
-        if timed.order and has_failed:
-            continue  # our methods share their order
+        # Our methods share their order, but pairs also treat denormals in a way of their own.
+        arithmetic = (timed.order, timed.method.route == "pairs")
+        if arithmetic in failed:
+            continue
         recipe = yield from bench.made_exact(timed)
-        has_failed = has_failed or (timed.order is not None and recipe is None)
         if recipe is None:
+            failed.add(arithmetic)
             continue
         gain = (yield from bench.gains([recipe]))[recipe] if recipe.patches else gains[timed]
         if gain > 1:

@@ -238,6 +238,67 @@ def check_ribbons():
             assert same_bits(*(run(*given, given[1]) for run in runs)), (rows, order)
 
 
+needs_pairs = pytest.mark.skipif(
+    not environment.has_bfloat16_pairs(), reason="the CPU has no instruction for bfloat16 pairs"
+)
+
+
+@needs_pairs
+@pytest.mark.parametrize(
+    "order",
+    [
+        Order((202,), bias="end", swaps_pairs=True),
+        Order((128, 68, 6), bias="start", swaps_pairs=True),
+    ],
+)
+def test_pairs_give_the_bits_of_tiles(order):
+    turns = set()
+    for rows, columns, is_linear in [(1, 70, True), (3, 37, False), (20, 301, True), (99, 9, True)]:
+        problem, out = linear(torch.bfloat16, rows, columns, is_linear, terms=202)
+        given = (*operands(problem, "spiky"), None)
+        expected = runner(problem, Recipe(out, Method(), order))(*given)
+        for recipe in candidates(problem, out, order):
+            if recipe.method.route == "pairs":
+                assert same_bits(runner(problem, recipe)(*given), expected), recipe
+                turns.add(recipe.method.turned)
+    assert turns == {False, True}
+
+
+def test_pairs_are_no_candidate_where_a_pair_would_be_split(monkeypatch):
+    monkeypatch.setattr(environment, "has_bfloat16_pairs", lambda: True)
+    problem, out = linear(torch.bfloat16, is_linear=False, terms=202)
+
+    def has_pairs(problem, *blocks):
+        recipes = candidates(problem, out, Order(blocks, swaps_pairs=True))
+        return any(recipe.method.route == "pairs" for recipe in recipes)
+
+    assert has_pairs(problem, 102, 100)
+    assert not has_pairs(problem, 101, 101)
+    for strides in ((203, 1), (404, 2)):
+        assert not has_pairs(replace(problem, left=Placement((5, 202), strides, 0)), 202)
+
+
+@needs_pairs
+@pytest.mark.parametrize("keeps", ["nothing", "operands", "sums"])
+def test_pairs_are_refused_if_eager_keeps_denormals(monkeypatch, keeps):
+    def flushed(values, kind=None):
+        is_denormal = values.abs() < torch.finfo(torch.float32).smallest_normal
+        return values if kind == keeps else torch.where(is_denormal, values * 0, values)
+
+    def planted(window, left, right, bias):
+        left, right = (flushed(side.double(), "operands") for side in (left, right))
+        total = torch.zeros(len(left), len(bias))
+        for k in range(len(right)):
+            total = flushed((total + left[:, k ^ 1, None] * right[k ^ 1]).float(), "sums")
+        return flushed(total + bias).bfloat16()
+
+    monkeypatch.setattr(tuning, "by_aten", planted)
+    problem, out = linear(torch.bfloat16, terms=40)
+    pairs = Recipe(out, Method("pairs"), Order((40,), bias="end", swaps_pairs=True))
+    wrong = finished(tuning.ProductBench(problem, out).wrong_results(runner(problem, pairs)))
+    assert wrong.all() if keeps != "nothing" else not wrong.any()
+
+
 def check_convolutions():
     """Small integers have one sum in any order."""
     for channels, groups, stride, route in [
