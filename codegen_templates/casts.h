@@ -24,8 +24,10 @@ using Words = Vec<uint32_t, lanes_of<V>>;
 // that arithmetic makes from bfloat16 operands.
 template <class V>
 SAFE_INLINE V round_clean_to_bfloat16(V x) {
-  const auto bits = (Words<V>)x;
-  return (V)((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
+  // These differ only at a tie, where the last bit is then cleared. It is a step shorter than
+  // adding that bit, and AVX-512 does two of the logic steps at once.
+  const auto ties_up = (Words<V>)x + 0x8000, ties_down = (Words<V>)x + 0x7fff;
+  return (V)(ties_up & 0xffff0000 & (ties_down | 0xfffe0000));
 }
 
 template <class V>
