@@ -18,8 +18,9 @@ constexpr bool has_pairs = false;
 #endif
 
 template <class V>
-SAFE_INLINE void accumulate_pairs(V& sum, V a, V b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+SAFE_INLINE void accumulate_pairs(V& sum, const float* pair, V pairs) {
+  const auto in_each_lane = splat<lanes>(read_vector<uint32_t>(pair));
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(in_each_lane), "v"(pairs));
 }
 
 // Folds every two rows of each packed panel into one, in the first half of the panel's place.

@@ -39,7 +39,7 @@ SAFE_INLINE void add_terms(Floats (&sums)[R][W], const float* const (&rows)[R],
     for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(panel + j * lanes);
     SAFE_EACH_SUM {
       if constexpr (How == Adding::in_pairs)
-        accumulate_pairs(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
+        accumulate_pairs(sums[i][j], rows[i] + at, right[j]);
       else
         accumulate<How == Adding::fused>(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
     }

@@ -16,6 +16,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from inductor_safe import environment
 from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
 
 # `left` repeats this many different rows. It is a prime, so that it falls in step with no tile.
@@ -25,7 +26,7 @@ _END_WIDTHS = (3, 6, 12, 24, 48, 160)
 _CHEAP_WORK, _MORE_ROUNDS = 2**25, 3
 # A shorter sum has few pairs to cancel and few roundings, so it takes many samples to see one.
 _FEW_TERMS = 32
-# Scaled by this, a float32 `right` loses no bit, and any term can be made to round to zero.
+# Scaled by this, a float32 or bfloat16 `right` loses no bit, and any term can be made to round to zero.
 _SHRINKING = 2.0**-80
 
 
@@ -146,9 +147,11 @@ class Telling:
         sizes, limits = (self._count, self._terms), torch.finfo(self._dtype)
         minus = self._uniform(*sizes) * -0.0
         yield Specimen(minus.to(self._dtype), "minus zero")
-        if self._dtype != torch.float32:
+        # No product of float16 vanishes. Of our bfloat16 kernels, only pairs keep such a call.
+        has_pairs = self._dtype == torch.bfloat16 and environment.has_bfloat16_pairs()
+        if self._dtype != torch.float32 and not has_pairs:
             return
-        vanishing = minus - limits.smallest_normal
+        minus, vanishing = minus.to(self._dtype), (minus - limits.smallest_normal).to(self._dtype)
         if self._problem.bias:
             yield Specimen(vanishing, "zero", "shrunk")
         few = self._uniform(*sizes) * self._terms < min(6, self._terms / 2)
@@ -157,7 +160,7 @@ class Telling:
             masks += [~few, self._places < 2 ** (self._terms.bit_length() - 1)]
         for vanishes in masks:
             yield Specimen(torch.where(vanishes, vanishing, minus), "minus zero", "shrunk")
-        yield Specimen(vanishing * self._signed(*sizes).sign(), "zero", "shrunk")
+        yield Specimen(vanishing * self._signed(*sizes).sign().to(self._dtype), "zero", "shrunk")
 
     def _extremes(self) -> Iterator[Specimen]:
         sizes, limits = (self._count, self._terms), torch.finfo(self._dtype)

@@ -171,6 +171,8 @@ class ProductBench:
                 )
                 if order is None or (part, order) in patches:
                     return None
+                if recipe.method.route == "pairs" and order == recipe.order:
+                    return None  # it is not the order that differs, but what becomes of denormals
                 patches.append((part, order))
             recipe = replace(recipe, patches=tuple(patches))
         return recipe

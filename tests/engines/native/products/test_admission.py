@@ -279,24 +279,29 @@ def test_pairs_are_no_candidate_where_a_pair_would_be_split(monkeypatch):
 
 
 @needs_pairs
-@pytest.mark.parametrize("keeps", ["nothing", "operands", "sums"])
-def test_pairs_are_refused_if_eager_keeps_denormals(monkeypatch, keeps):
+@pytest.mark.parametrize("habit", ["none", "keeps operands", "keeps sums", "adds a last zero"])
+def test_pairs_give_way_to_tiles_if_eager_treats_denormals_otherwise(monkeypatch, habit):
     def flushed(values, kind=None):
         is_denormal = values.abs() < torch.finfo(torch.float32).smallest_normal
-        return values if kind == keeps else torch.where(is_denormal, values * 0, values)
+        return values if habit == f"keeps {kind}" else torch.where(is_denormal, values * 0, values)
 
     def planted(window, left, right, bias):
         left, right = (flushed(side.double(), "operands") for side in (left, right))
         total = torch.zeros(len(left), len(bias))
         for k in range(len(right)):
             total = flushed((total + left[:, k ^ 1, None] * right[k ^ 1]).float(), "sums")
-        return flushed(total + bias).bfloat16()
+        total = flushed(total + bias)
+        return (total + 0.0 if habit == "adds a last zero" else total).bfloat16()
+
+    def gains(bench, recipes):
+        yield
+        return {r: {"pairs": 3, "tiles": 2}.get(r.method.route, 0.5) for r in recipes}
 
     monkeypatch.setattr(tuning, "by_aten", planted)
-    problem, out = linear(torch.bfloat16, terms=40)
-    pairs = Recipe(out, Method("pairs"), Order((40,), bias="end", swaps_pairs=True))
-    wrong = finished(tuning.ProductBench(problem, out).wrong_results(runner(problem, pairs)))
-    assert wrong.all() if keeps != "nothing" else not wrong.any()
+    monkeypatch.setattr(tuning.ProductBench, "gains", gains)
+    recipe = finished(tuning.tune(*linear(torch.bfloat16, terms=40))).recipe
+    assert recipe.method.route == ("pairs" if habit == "none" else "tiles")
+    assert not recipe.patches
 
 
 def check_convolutions():
