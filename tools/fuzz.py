@@ -20,10 +20,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 if not __package__:
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from inductor_safe.forms.tails import ATEN_GRAIN
 from tools.comparison import Outcome, compare, observe
 
 # {a}, {b} and {c} are earlier values, {s} a scalar, {d} a dimension of {a}, {t} a dtype.
@@ -205,7 +207,36 @@ def draw(rng: random.Random) -> Program:
         statements.insert(rng.randrange(1, length), GRAPH_BREAK)
     outputs = (names[-1], *rng.sample(names[len(inputs) : -1], rng.randint(1, 3)))
     program = replace(program, statements=tuple(statements), outputs=outputs)
-    return program if program.is_valid() else draw(rng)
+    return program if program.is_valid() and not races_in_eager(program) else draw(rng)
+
+
+class _RaceSpotter(TorchFunctionMode):
+    """Notes a write that ATen splits over threads, and that reads other places of its target."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_write = func.__name__.endswith("_") and not func.__name__.endswith("__")
+        if is_write and args[0].numel() > ATEN_GRAIN:
+            target, *operands = (arg for arg in args if isinstance(arg, Tensor))
+            for x in operands:
+                is_shared = x.untyped_storage() is target.untyped_storage()
+                self.found |= is_shared and _places(x) != _places(target)
+        return func(*args, **(kwargs or {}))
+
+
+def _places(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def races_in_eager(candidate: Program) -> bool:
+    """Then eager itself has several answers, and there is nothing to compare with."""
+    program, arguments = candidate.load()
+    spotter = _RaceSpotter()
+    for sizes in candidate.sizes:
+        with torch.device("meta"), spotter:
+            program(*arguments(*sizes))
+    return spotter.found
 
 
 def _gives_a_small_result(candidate: Program) -> bool:

@@ -53,3 +53,17 @@ def test_the_fuzzer_cuts_a_fault_down_to_a_script(wrong_products, monkeypatch, c
 def test_every_planted_fault_still_has_its_place():
     places = {f.name: (ROOT / f.file).read_text().count(f.right) for f in FAULTS}
     assert {name: count for name, count in places.items() if count != 1} == {}
+
+
+@pytest.mark.parametrize(
+    ("write", "columns", "races"),
+    [
+        ("x0[..., 1:].sub_(x0.detach()[..., :-1])", 4099, True),
+        ("x0[..., 1:].sub_(x0[..., :-1])", 99, False),
+        ("x0[..., 1:].sub_(x0.clone()[..., :-1])", 4099, False),
+        ("x0.mul_(x0)", 4099, False),
+    ],
+)
+def test_the_fuzzer_knows_a_write_on_which_eager_races(write, columns, races):
+    program = fuzz.Program(("torch.ones(n, m)",), (f"v0 = {write}",), ("v0",), ((9, columns),), ())
+    assert fuzz.races_in_eager(program) == races

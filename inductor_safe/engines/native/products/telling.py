@@ -26,7 +26,7 @@ _END_WIDTHS = (3, 6, 12, 24, 48, 160)
 _CHEAP_WORK, _MORE_ROUNDS = 2**25, 3
 # A shorter sum has few pairs to cancel and few roundings, so it takes many samples to see one.
 _FEW_TERMS = 32
-# Scaled by this, a float32 or bfloat16 `right` loses no bit, and any term can be made to round to zero.
+# Scaled by this, `right` loses no bit unless it is float16, and any term can round to zero.
 _SHRINKING = 2.0**-80
 
 
