@@ -20,7 +20,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from inductor_safe import overrides
-from inductor_safe.capture import layouts
+from inductor_safe.capture import draws, layouts
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.common.ambient import ProcessState
@@ -162,10 +162,12 @@ class Recorder(TorchDispatchMode):
                 return layouts.as_view_gives(result, args[0])
         if not tensors or not _fake_layout_is_in_doubt(op, tensors):
             return result
+        if (kernel := draws.unseen_twin(op) if is_random(op) else op) is None:
+            return result
         return layouts.as_the_kernel_gives(
             result,
             str(op),
-            lambda args, kwargs: op(*args, **kwargs),
+            lambda args, kwargs: kernel(*args, **kwargs),
             (args, kwargs),
             pointwise=torch.Tag.pointwise in op.tags or op._opname == "floor_divide",
         )
@@ -312,13 +314,13 @@ def _float_as_number(value: Any) -> Any:
 
 
 def _fake_layout_is_in_doubt(op: OpOverload, tensors: list[Tensor]) -> bool:
-    if op.namespace != "aten" or op.is_view or op._schema.is_mutable or is_random(op):
+    if op.namespace != "aten" or op.is_view or op._schema.is_mutable:
         return False
     if op._opname in _ALWAYS_CONTIGUOUS or op._opname.startswith(("_unsafe_view", "unsafe_split")):
         return False
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
         return False
-    if torch.Tag.pointwise in op.tags:
+    if torch.Tag.pointwise in op.tags or is_random(op):
         return not all(looks_contiguous(tensor) for tensor in tensors)
     return bool(op._schema.returns)
 

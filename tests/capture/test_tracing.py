@@ -1,5 +1,7 @@
 """Programs whose values, draws or errors change under an ordinary tracer."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -274,6 +276,24 @@ def test_pooling_along_one_dimension_has_eagers_layout(dynamic):
         dynamic=dynamic,
         fullgraph=True,
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_random_results_have_eagers_layout(dynamic):
+    def program(x):
+        drawn = [torch.rand_like(x), torch.randn_like(x), torch.randint_like(x, 2, 9)]
+        drawn += [torch.poisson(x), torch.normal(x, 2.0), torch.normal(1.0, x), torch.normal(x, x)]
+        drawn += [torch.bernoulli(x), torch.native_dropout(x, 0.3, True)[0]]
+        return [y * 3 for y in drawn], [y.reshape(-1) * 3 for y in drawn]
+
+    def run(wrap):
+        torch.manual_seed(0)
+        operands = (torch.rand(130, 1).T, torch.rand(9, 7).T, torch.rand(2, 1, 1, 3).movedim(3, 1))
+        function = wrap(program, dynamic=dynamic, fullgraph=True)
+        results = [y for x in operands for part in function(x) for y in part]
+        return results, [torch.tensor(y.stride()) for y in results], torch.get_rng_state()
+
+    assert_same_bits(run(partial(torch.compile, backend="inductor_safe")), run(lambda f, **_: f))
 
 
 def test_the_gradient_of_masked_select_has_eagers_layout():
