@@ -61,10 +61,10 @@ bool run_watched(const Plan& plan, const Turn<T>& turn) {
   // Bits of MXCSR. Flushing makes even an exact denormal result count as an underflow.
   constexpr unsigned denormal_operand = 0x2, overflow = 0x8, underflow = 0x10, flush = 0x8000;
   constexpr bool is_bfloat16 = std::is_same_v<T, BFloat16>;
-  const unsigned watched = is_bfloat16        ? denormal_operand | overflow | underflow
-                           : plan.has_padding ? underflow
-                                              : 0;
-  if (!watched) return run_parts<Route>(plan, turn);
+  // No sum of float16 products underflows. Its store can, and on the very samples that tell orders.
+  const unsigned watched = is_bfloat16 ? denormal_operand | overflow | underflow
+                           : plan.has_padding && std::is_same_v<T, float> ? underflow
+                                                                          : 0;
   for (int64_t job = turn.first; plan.has_padding && job < turn.last; ++job) {
     const T* const biases = turn.jobs[job].whole().bias;
     for (int64_t i = 0; biases && i < plan.inner_batch * plan.rows; ++i) {
@@ -73,6 +73,7 @@ bool run_watched(const Plan& plan, const Turn<T>& turn) {
       if (bit_cast<uint32_t>(scalar_at(bias)) == 0x80000000) return false;
     }
   }
+  if (!watched) return run_parts<Route>(plan, turn);
   __builtin_ia32_ldmxcsr((turn.mode & ~watched) | (is_bfloat16 ? flush : 0));
   const bool has_run = run_parts<Route>(plan, turn);
   const bool is_in_range = !(__builtin_ia32_stmxcsr() & watched);

@@ -113,7 +113,7 @@ class KernelPlan:
             *(*cuts, method.prepacked),
             *(order.head, order.lanes, rounds, order.fused, order.start),
             problem.taps if problem.window else 0,
-            bool(problem.window and any(problem.window.padding)),
+            problem.is_padded,
             *(places, 0 if geometry.right.offset else runs),  # runs start at whole vectors
             *step_words(order, problem.taps, method.route == "dots"),
         )

@@ -139,6 +139,10 @@ class Problem:
         return math.prod(self.left.sizes[2:]) if self.window else 1
 
     @property
+    def is_padded(self) -> bool:
+        return bool(self.window and any(self.window.padding))
+
+    @property
     def name(self) -> str:
         left, right = ("x".join(map(str, side.sizes)) for side in (self.left, self.right))
         sizes = f"convolution_{right}_{left}" if self.window else f"product_{left}_{right}"
@@ -149,15 +153,30 @@ class Problem:
         placements = [side for side in (self.left, self.right, self.bias) if side]
         if any(0 in side.sizes for side in placements):
             return "an operand is empty"
-        terms = math.prod(self.left.sizes[1:]) if self.window else self.left.sizes[-1]
-        if self.dtype.itemsize == 2 and terms < _FEWEST_16_BIT_TERMS:
+        if self.dtype.itemsize == 2 and self._fewest_terms() < _FEWEST_16_BIT_TERMS:
             return "a 16-bit sum of so few terms hides its order"
+        if self.dtype.itemsize == 2 and self.is_padded and self.left.sizes[1] == 1:
+            return "a 16-bit sum over one channel hides its order at the border"
         batch_dims = 0 if self.window else len(self.left.sizes) - 2
         if self.left.overlaps(batch_dims) or self.right.overlaps(batch_dims):
             return "an operand's elements share memory"
         if self.bias and self.bias.overlaps(len(self.bias.sizes)):
             return "the bias's elements share memory"
         return None
+
+    def _fewest_terms(self) -> int:
+        """Of any result. Taps in the padding do not count, nor do results that have no others."""
+        if not self.window:
+            return self.left.sizes[-1]
+        terms = self.left.sizes[1]
+        axes = zip(self.left.sizes[2:], self.right.sizes[2:], *self.window[:3], strict=True)
+        for taps, size, stride, padding, dilation in axes:
+            reach = range(0, taps * dilation, dilation)
+            starts = range(-padding, size + padding - reach[-1], stride)
+            near_ends = (*starts[: padding + 1], *starts[-padding - 1 :])
+            inside = (sum(0 <= start + tap < size for tap in reach) for start in near_ends)
+            terms *= min(filter(None, inside), default=0)
+        return terms
 
     def geometry(self, out: Placement) -> Geometry:
         if self.window:

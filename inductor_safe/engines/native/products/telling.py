@@ -8,6 +8,7 @@ between any two orders, and which show even in a 16-bit result.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -59,6 +60,9 @@ class Telling:
         by_term = ((1 + self._uniform(3)) / 2 * scales)[kinds]
         self._left, self._varied = problem.left.new(self._dtype), self._right(by_term, varied=True)
         # The taps of a convolution cancel only on an image that is the same in every place.
+        # Where padding hides some taps, 16 bits show an order only if each tap cancels by itself.
+        self._cancels_by_tap = problem.is_padded and problem.taps > 1 and self._dtype.itemsize == 2
+        by_term = by_term[-1].repeat(len(by_term)) if self._cancels_by_tap else by_term
         self._even = self._right(by_term, varied=False) if problem.taps > 1 else self._varied
         self._is_shrunk = False
         biases = {"zero": 0.0, "minus zero": -0.0, "plain": 1.0, "small": 2.0**-10}
@@ -107,7 +111,9 @@ class Telling:
         own.copy_((self._signed(*own.shape) if scale else self._uniform(*own.shape)) * scale)
         return bias
 
-    def _cancelling(self, bias: str, width: int | None = None, stark: bool = False) -> Specimen:
+    def _cancelling(
+        self, bias: str, width: int | None = None, stark: bool = False, by_tap: bool = False
+    ) -> Specimen:
         """Terms of many sizes, in pairs that cancel. With `width`, only those near the two ends.
 
         With `stark` there are two sizes, so far apart that adding one to the other always rounds.
@@ -115,7 +121,7 @@ class Telling:
         places = self._places
         if width:
             places = places[(places < width) | (places >= self._terms - width)]
-        kinds = self._kinds[places]
+        kinds = places % self._problem.taps if by_tap else self._kinds[places]
         turns = (kinds + self._uniform(self._count, len(places)).double()).argsort()
         values, draws = self._signed(*turns.shape), self._uniform(*turns.shape)
         values *= 2.0 ** (draws.round() * 14 - 7 if stark else (draws * 20 - 10).floor())
@@ -131,6 +137,10 @@ class Telling:
     def _ordinary(self, turn: int) -> Iterator[Specimen]:
         yield self._cancelling("small")
         yield from (self._cancelling("small", width) for width in _END_WIDTHS[turn % 2 :: 2])
+        if self._cancels_by_tap:
+            taps = self._problem.taps
+            for width, stark in itertools.product((None, taps, 2 * taps), (False, True)):
+                yield self._cancelling("zero", width, stark, by_tap=True)
         yield from (self._alike(share, "plain") for share in (1, 0.5))
 
     def _alike(self, share: float, bias: str) -> Specimen:
