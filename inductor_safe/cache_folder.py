@@ -40,7 +40,9 @@ def chosen() -> Path:
         except (KeyError, OSError):  # a container's user may have no name
             user = f"uid_{os.getuid()}"
         inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
-    return Path(inductor).absolute() / "inductor_safe"
+    # Not the package's name: beside a script, such a folder would hide an editable install, and
+    # inside a checkout it would be the source, which eviction would delete.
+    return Path(inductor).absolute() / "inductor-safe"
 
 
 def in_use() -> Path:

@@ -4,6 +4,7 @@ import os
 import stat
 import tempfile
 import warnings
+from importlib.machinery import PathFinder
 
 import pytest
 import torch
@@ -38,6 +39,11 @@ def test_it_is_made_for_its_owner_whatever_the_umask(folder):
     loaded = [path for path in folder.rglob("*") if path.suffix in (".so", ".pickle", ".json")]
     assert len({path.suffix for path in loaded}) == 3
     assert not any(path.stat().st_mode & 0o022 for path in loaded)
+
+
+def test_a_script_beside_it_cannot_import_it_in_place_of_the_package(folder):
+    folder.mkdir()
+    assert PathFinder.find_spec("inductor_safe", [str(folder.parent)]) is None
 
 
 @pytest.mark.parametrize("opened", ["above", "folder"])
@@ -99,4 +105,4 @@ def test_the_command_shows_and_clears_it(folder, capsys):
     assert capsys.readouterr().out == f"{folder}\n3.0 MiB of at most 2048 MiB\n"
     assert main(["cache", "clear"]) == 0
     assert "0.0 MiB" in capsys.readouterr().out
-    assert sorted(path.name for path in folder.parent.rglob("*")) == ["inductor_safe", "stocks"]
+    assert sorted(path.name for path in folder.parent.rglob("*")) == ["inductor-safe", "stocks"]
