@@ -210,11 +210,14 @@ def tied_weights(wrap: Any) -> Any:
 
 def _note_cells(_: Any, variable: Any, *__: Any) -> None:
     function, source = variable.fn, variable.get_source()
-    if is_programs(function) and value_at(source) is function:
-        cells = notes("cells", dict)
-        for index, cell in enumerate(function.__closure__ or ()):
-            place = GetItemSource(AttrSource(source, "__closure__"), index)
-            cells[place] = cell, function.__code__.co_freevars[index]
+    if not (is_programs(function) and function.__closure__ and value_at(source) is function):
+        return
+    # A function keeps its cells for life, so where it is met again one guard stands for them all.
+    first = notes("closures", dict).setdefault(function, source)
+    guard_same(source, first)
+    for index, cell in enumerate(function.__closure__):
+        place = GetItemSource(AttrSource(first, "__closure__"), index)
+        notes("cells", dict)[place] = cell, function.__code__.co_freevars[index]
 
 
 def _guard_cells(_: Any, output: Any, *__: Any, **___: Any) -> None:

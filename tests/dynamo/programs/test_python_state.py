@@ -103,6 +103,28 @@ def test_closures_that_share_a_cell_see_each_others_writes(wrap):
     return run(counter()[0], counter()[1], x), run(*counter(), x)
 
 
+@scenario()
+def test_one_closure_under_two_names_becomes_two(wrap):
+    def counter():
+        count = 0
+
+        def bump():
+            nonlocal count
+            count += 1
+            return count
+
+        return bump
+
+    class Twice:
+        def __init__(self, bump):
+            self.bump = bump
+
+    run, x = wrap(lambda a, b, x: x * a.bump() + b.bump()), torch.randn(5)
+    one, other = counter(), counter()
+    pairs = [(one, one), (other, counter()), (counter(), counter()), (counter(),) * 2]
+    return [run(*map(Twice, pair), x) for pair in pairs], one(), other()
+
+
 @scenario("pytorch#197811")
 def test_closures_over_different_tensor_methods_stay_different(wrap):
     def merger(how):
