@@ -155,14 +155,15 @@ bool run(PyObject* const* arguments) {
 }
 
 // Drops the memory at an address from every cache, so that a timing finds weights where a model
-// does.
+// does. The threads share the work, since idle ones fall asleep and are slow to wake.
 inline bool evict(PyObject* const* arguments) {
   const char* const start = reinterpret_cast<const char*>(PyLong_AsLongLong(arguments[0]));
-  for (int64_t at = 0, bytes = PyLong_AsLongLong(arguments[1]); at < bytes; at += 64) {
-    __builtin_ia32_clflush(start + at);
-  }
-  __builtin_ia32_mfence();
-  return true;
+  const int64_t bytes = PyLong_AsLongLong(arguments[1]), shares = PyLong_AsLongLong(arguments[2]);
+  return in_shares(bytes, divide_up(bytes, shares), [start](int64_t first, int64_t last) {
+    for (int64_t at = first; at < last; at += 64) __builtin_ia32_clflush(start + at);
+    __builtin_ia32_mfence();
+    return true;
+  });
 }
 
 }  // namespace safe::products

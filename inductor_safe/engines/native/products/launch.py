@@ -64,14 +64,18 @@ def kernel_for(dtype: torch.dtype) -> Callable[..., bool]:
     return load_kernels(sources)[sources[0].name]
 
 
-def evict(tensor: Tensor) -> None:
+def evict(tensor: Tensor, shares: int) -> None:
     """Drops a tensor from the CPU's caches, unless it is too large to stay there anyway."""
     if tensor.is_mkldnn:
         address, size = memory_of_opaque(tensor)
     else:
         address, size = tensor.data_ptr(), Placement.of(tensor).span * tensor.itemsize
     if size <= _LARGEST_CACHE:
-        load_kernels([_source("evict", "evict")])["evict"](address, size)
+        load_kernels([_source("evict", "evict")])["evict"](address, size, shares)
+
+
+def share_count(geometry: Geometry, threads: int) -> int:
+    return max(1, min(threads, geometry.work // _SMALLEST_SHARE))
 
 
 def vector_lanes() -> int:
@@ -102,7 +106,7 @@ class KernelPlan:
     ) -> None:
         self._tables = tables(problem, vector_lanes()) if problem.window else ()
         places, runs = [table.data_ptr() for table in self._tables] or (0, 0)
-        shares = max(1, min(threads, geometry.work // _SMALLEST_SHARE))
+        shares = share_count(geometry, threads)
         cuts = _cuts(geometry, method, shares)
         self.stretch = _stretch(geometry, *cuts[:3])
         rounds = order.rounds(geometry.terms)

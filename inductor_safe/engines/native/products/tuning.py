@@ -23,6 +23,7 @@ from inductor_safe.engines.native.products.launch import (
     can_follow,
     evict,
     kernel_for,
+    share_count,
 )
 from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle, by_aten
 from inductor_safe.engines.native.products.recipes import Recipe, Runner, candidates, runner
@@ -206,14 +207,18 @@ class ProductBench:
             owner = self._owner(operands)
         # In a model the weights come from memory, and the other operand from the last op.
         weights = owner if window else max(operands[1::-1], key=Tensor.numel)
+        shares = share_count(self.geometry, self.problem.threads)
+        owners = [owner.detach() for _ in runners]  # one each, to tell their packed copies apart
         for turn in range(8):
             for k, run in enumerate(runners):
-                if turn >= 2 and run is not runners[-1] and least[k] > 1.5 * min(least):
+                copies = frozen.copies_of(owners[k])
+                timings = turn - bool(copies)  # The first run made them.
+                if timings >= 2 and run is not runners[-1] and least[k] > 1.5 * min(least):
                     continue
-                for tensor in (weights, *frozen.copies_of(owner)):
-                    evict(tensor)
+                for tensor in copies or [weights]:
+                    evict(tensor, shares)
                 start = time.perf_counter()
-                if run(*operands, owner) is not None:
+                if run(*operands, owners[k]) is not None:
                     least[k] = min(least[k], time.perf_counter() - start)
                 yield
             if turn >= 2 and turn * least[-1] > 0.01:
