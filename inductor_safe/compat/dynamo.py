@@ -59,6 +59,7 @@ with required_of_torch():
         LocalSource,
         SkipGuardSource,
         TypeDictSource,
+        is_from_optimizer_source,
     )
     from torch._dynamo.symbolic_convert import (
         InliningInstructionTranslator,

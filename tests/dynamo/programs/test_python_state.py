@@ -125,6 +125,33 @@ def test_one_closure_under_two_names_becomes_two(wrap):
     return [run(*map(Twice, pair), x) for pair in pairs], one(), other()
 
 
+@scenario()
+def test_a_value_that_an_optimizer_holds_too_becomes_two(wrap):
+    def counter():
+        count = 0
+
+        def bump():
+            nonlocal count
+            count += 1
+            return count
+
+        return bump
+
+    def by_closure(optimizer, bump, x):
+        return x * optimizer.param_groups[0]["own"]() + bump()
+
+    def by_list(optimizer, log, x):
+        optimizer.param_groups[0]["own"].append(1)
+        return x + len(log)
+
+    optimizer, x, results = torch.optim.SGD([torch.ones(1)]), torch.randn(5), []
+    for run, make in ((wrap(by_closure), counter), (wrap(by_list), list)):
+        for is_same in (True, False):
+            own = optimizer.param_groups[0]["own"] = make()
+            results.append(run(optimizer, own if is_same else make(), x))
+    return results
+
+
 @scenario("pytorch#197811")
 def test_closures_over_different_tensor_methods_stay_different(wrap):
     def merger(how):
