@@ -40,9 +40,9 @@ def chosen() -> Path:
         except (KeyError, OSError):  # a container's user may have no name
             user = f"uid_{os.getuid()}"
         inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
-    # Not the package's name: beside a script, such a folder would hide an editable install, and
-    # inside a checkout it would be the source, which eviction would delete.
-    return Path(inductor).absolute() / "inductor-safe"
+    # A folder with the package's name could hide an editable install. One with the project's name
+    # could be a checkout, which eviction would empty.
+    return Path(inductor).absolute() / "inductor-safe-cache"
 
 
 def in_use() -> Path:

@@ -46,6 +46,14 @@ def test_a_script_beside_it_cannot_import_it_in_place_of_the_package(folder):
     assert PathFinder.find_spec("inductor_safe", [str(folder.parent)]) is None
 
 
+@pytest.mark.parametrize("name", ["inductor_safe", "inductor-safe"])
+def test_clearing_it_spares_our_source_beside_it(folder, name):
+    (folder.parent / name).mkdir()
+    (source := folder.parent / name / "backend.py").touch()
+    assert main(["cache", "clear"]) == 0
+    assert source.exists()
+
+
 @pytest.mark.parametrize("opened", ["above", "folder"])
 def test_a_folder_that_others_can_write_is_not_used(folder, opened):
     folder.mkdir(mode=0o755)
@@ -105,4 +113,4 @@ def test_the_command_shows_and_clears_it(folder, capsys):
     assert capsys.readouterr().out == f"{folder}\n3.0 MiB of at most 2048 MiB\n"
     assert main(["cache", "clear"]) == 0
     assert "0.0 MiB" in capsys.readouterr().out
-    assert sorted(path.name for path in folder.parent.rglob("*")) == ["inductor-safe", "stocks"]
+    assert sorted(path.name for path in folder.parent.rglob("*")) == [folder.name, "stocks"]

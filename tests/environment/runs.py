@@ -110,7 +110,7 @@ class Machine:
 
     def __init__(self, folder, compiler):
         self.cache, self._log = folder / "cache", folder / "builds"
-        self.ours = self.cache / "inductor-safe"
+        self.ours = self.cache / "inductor-safe-cache"
         self.runs = []
         self._variables = {
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache),
