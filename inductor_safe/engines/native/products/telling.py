@@ -192,7 +192,8 @@ class Telling:
         multiples = torch.tensor([1] * 7 + [16] + [0.5] * 8, dtype=torch.float32, device="cpu")
         multiples = torch.nn.functional.pad(multiples, (0, self._terms - len(multiples)))
         terms = multiples * self._signed(self._count, self._terms).abs()
-        return Specimen((terms * torch.finfo(self._dtype).smallest_normal).to(self._dtype), "zero")
+        limits = torch.finfo(self._dtype)
+        return Specimen((terms * limits.smallest_normal).to(self._dtype), "zero")
 
     def _operands(self, sample: Specimen) -> Operands:
         if self._is_shrunk != (sample.right == "shrunk"):  # in place, as it is as large as a weight
