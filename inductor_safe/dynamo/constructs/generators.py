@@ -23,7 +23,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import function_of, next_opname, type_of
-from inductor_safe.dynamo.patching import after, always, around, before, if_present
+from inductor_safe.dynamo.patching import after, always, around, before, if_present, our_translator
 from inductor_safe.dynamo.remedies import (
     EarlierCall,
     callers,
@@ -32,6 +32,8 @@ from inductor_safe.dynamo.remedies import (
     leave_to_python,
     notes,
 )
+
+_DELEGATING_OR_HANDLING = ("GET_YIELD_FROM_ITER", "SETUP_FINALLY", "SETUP_WITH")
 
 
 def _origins() -> dict[int, tuple[Any, EarlierCall]]:
@@ -68,6 +70,21 @@ def _refuse_escape(variable: Any, *_: Any) -> None:
         _origins()[id(variable)][1].leave_to_python()
 
 
+def _may_clean_up(generator: Any) -> bool:
+    instructions = generator.inline_tracer.instructions
+    return not has_ended(generator) and any(
+        _has_handler(instruction) or instruction.opname.startswith(_DELEGATING_OR_HANDLING)
+        for instruction in instructions
+    )
+
+
+def _refuse_held(generator: Any, *_: Any) -> None:
+    """The frames that resume a function hold their arguments, which puts off such a `finally`."""
+    is_break = our_translator.get().output.compile_subgraph_reason.graph_break
+    if is_break and id(generator) in _origins() and _may_clean_up(generator):
+        leave_frame_to_python("a generator with a `try` that is alive at a graph break")
+
+
 def _refuse_return(translator: Any, *_: Any) -> None:
     if translator.stack:
         _refuse_escape(translator.stack[-1])
@@ -83,6 +100,7 @@ def _may_get_tensors(has_tensor: Any, frame: Any) -> bool:
     "A generator, or an iterator over a list, is returned, stored or alive at a graph break.",
     Remedy.BREAK,
     after(InstructionTranslatorBase, "call_function", _note_origin),
+    before(LocalGeneratorObjectVariable, "reconstruct", _refuse_held),
     before(LocalGeneratorObjectVariable, "reconstruct", _refuse_escape),
     before(ListIteratorVariable, "reconstruct", _refuse_escape),
     before(InstructionTranslator, "_return", _refuse_return),
@@ -168,13 +186,17 @@ def stray_stops(wrap: Any) -> Any:
     return wrap(lambda x, rows: x + sum(next(iter(row)) for row in rows))(torch.ones(2), [[1], []])
 
 
+def _has_handler(instruction: Any) -> bool:
+    entry = getattr(instruction, "exn_tab_entry", None)
+    # From Python 3.12 on, every generator has a handler that only rewords StopIteration.
+    return entry is not None and entry.target.opname != "CALL_INTRINSIC_1"
+
+
 def _is_in_try(generator: Any) -> bool:
     inner = generator.inline_tracer
     if has_ended(generator) or not inner.instruction_pointer:
         return False
-    entry = getattr(inner.current_instruction, "exn_tab_entry", None)
-    # From Python 3.12 on, every generator has a handler that only rewords StopIteration.
-    is_handled = entry is not None and entry.target.opname != "CALL_INTRINSIC_1"
+    is_handled = _has_handler(inner.current_instruction)
     return is_handled or bool(inner.block_stack) or any(map(_is_generator, inner.stack))
 
 

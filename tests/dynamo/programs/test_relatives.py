@@ -55,6 +55,7 @@ NO_GRAPH = {
     *("tensor_in_list", "unread_generator_at_a_break", "nan_in_a_tuple", "nan_in_compared_lists"),
     *("text_of_a_new_object", "text_of_an_object_whose_list_was_written"),
     *("text_in_a_format_that_is_refused", "text_of_a_list_formatted_twice"),
+    *("generator_replaced_after_a_break", "generator_started_and_dropped_after_a_break"),
 }
 if "2.14" <= torch.__version__ < "2.16":  # It misses the global that an inlined call has made.
     NO_GRAPH.add("generator_kept_in_global")

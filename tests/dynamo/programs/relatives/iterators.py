@@ -214,6 +214,29 @@ PROGRAMS = {
             torch._dynamo.graph_break()
             log.append('after')
             return x * 2""",
+    "generator_replaced_after_a_break": """
+        def stream():
+            try: yield 1
+            finally: log.append('closed')
+        def f(x):
+            kept = stream()
+            next(kept)
+            torch._dynamo.graph_break()
+            kept = stream()
+            log.append('after')
+            return x * next(kept), list(kept)""",
+    "generator_started_and_dropped_after_a_break": """
+        def stream():
+            try: yield 1
+            finally: log.append('closed')
+        def relay(): yield from stream()
+        def f(x):
+            kept = relay()
+            torch._dynamo.graph_break()
+            next(kept)
+            del kept
+            log.append('after')
+            return x * 2""",
     "type_of_iterators": """
         f = lambda x: x + isinstance(enumerate([]), types.GeneratorType) + isinstance(operator.itemgetter(0), types.FunctionType) * 2""",
 }
