@@ -97,6 +97,7 @@ FAMILIES: dict[str, tuple[list[str], list[str], list[str]]] = {
             *("len(D)", "D.get('c', 4)", "('b' in D)", "list(D.values())[0]", "(D is D)", "D['a']"),
             *("D.setdefault('c', 6)", "D.pop('b', 0)", "bool(D)", "sum(v for v in D.values())"),
             *("len({**D})", "list(dict(D).values())[-1]", "D.popitem()[1]", "(D == D)"),
+            *("(not D)", "len(str(D))", "len(repr([D]))"),
         ],
         ["D['c'] = E", "D['a'] = E", "D.update(D)", "D['a'] = D.pop('a')", "D.clear()"],
         ["da = db", "da = dict(db)", "D['c'] = 8", "D.pop('b', 0)", "D['a'] = D.pop('a', 1)"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -20,6 +21,7 @@ from inductor_safe.compat.dynamo import (
     SetVariable,
     SideEffects,
     VariableBuilder,
+    VariableTracker,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
@@ -33,10 +35,11 @@ from inductor_safe.dynamo.guarding import (
     type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import after, around, before, our_translator
+from inductor_safe.dynamo.patching import after, around, before, if_present, our_translator
 from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
 
 _IGNORE_ORDER = (sorted, set, frozenset, len, min, max, any, all)
+_READ_ALL_KEYS = (operator.not_, operator.mod, str, repr, ascii, format)
 _REBUILD_A_SET = (
     "remove",
     "discard",
@@ -70,6 +73,35 @@ def missing_keys(wrap: Any) -> Any:
             return x + 1
 
     return [wrap(scale)(torch.ones(2), gains) for gains in ({}, {"all": 5})]
+
+
+def _guard_keys(_: Any, variable: Any) -> None:
+    is_dict = variable.is_realized() and isinstance(variable, ConstDictVariable)
+    if is_dict and isinstance(value_at(variable.source), dict):
+        variable.install_dict_keys_match_guard()
+
+
+def _guard_keys_of_operands(result: Any, builtin: Any, translator: Any, args: Any, *_: Any) -> None:
+    if builtin.fn in _READ_ALL_KEYS:
+        VariableTracker.visit(functools.partial(_guard_keys, result), list(args))
+
+
+def _guard_shown_keys(variable: Any, *_: Any) -> None:
+    if isinstance(variable.items, OrderedDict):  # Dynamo would show it as a plain dict.
+        leave_to_python("`__repr__` of an `OrderedDict`")
+    _guard_keys(None, variable)
+
+
+@construct(
+    "A dict is tested for truth or turned into text, and later has other keys.",
+    Remedy.GUARD,
+    after(ConstDictVariable, "as_python_constant", _guard_keys),
+    after(BuiltinVariable, "call_function", _guard_keys_of_operands),
+    *if_present(before(ConstDictVariable, "repr_impl|tp_repr_impl", _guard_shown_keys)),
+)
+def added_keys(wrap: Any) -> Any:
+    run = wrap(lambda x, layers: x + bool(layers[0]) + len(str(layers)))
+    return [run(torch.ones(2), [gains]) for gains in ({}, {"all": 5})]
 
 
 def _replay_in_order(effects: Any, variable: Any) -> None:

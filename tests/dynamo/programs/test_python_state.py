@@ -1,6 +1,7 @@
 """Python state that a function reads or changes, and that changes between its calls."""
 
 import functools
+import itertools
 import os
 import random
 from collections import OrderedDict
@@ -149,6 +150,26 @@ def test_a_value_that_an_optimizer_holds_too_becomes_two(wrap):
         for is_same in (True, False):
             own = optimizer.param_groups[0]["own"] = make()
             results.append(run(optimizer, own if is_same else make(), x))
+    return results
+
+
+@scenario()
+def test_a_dict_that_is_tested_or_shown_gains_and_loses_keys(wrap):
+    readings = (
+        lambda x, held: x + bool(held[0]),
+        lambda x, held: x + (not held[0]),
+        lambda x, held: x + (not held[0].keys()),
+        lambda x, held: x + 1 if held[0] else x - 1,
+        lambda x, held: x + len(str(held)),
+        lambda x, held: x + len(repr(held[0])),
+        lambda x, held: x + len(held[0].__repr__()),
+        lambda x, held: x + len(f"{held[0]}"),
+        lambda x, held: x + len("%s" % (held[0],)),  # noqa: UP031
+    )
+    results = []
+    for kind, reading in itertools.product((dict, OrderedDict), readings):
+        run = wrap(reading)
+        results += [run(torch.ones(2), [kind(entries)]) for entries in ({}, {"a": 5}, {})]
     return results
 
 
