@@ -35,7 +35,7 @@ from inductor_safe.dynamo.guarding import (
     type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import after, around, before, if_present, our_translator
+from inductor_safe.dynamo.patching import after, around, before, our_translator
 from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
 
 _IGNORE_ORDER = (sorted, set, frozenset, len, min, max, any, all)
@@ -87,7 +87,8 @@ def _guard_keys_of_operands(result: Any, builtin: Any, translator: Any, args: An
 
 
 def _guard_shown_keys(variable: Any, *_: Any) -> None:
-    if isinstance(variable.items, OrderedDict):  # Dynamo would show it as a plain dict.
+    is_shown_as_plain_dict = type(variable) is ConstDictVariable
+    if is_shown_as_plain_dict and isinstance(variable.items, OrderedDict):
         leave_to_python("`__repr__` of an `OrderedDict`")
     _guard_keys(None, variable)
 
@@ -97,7 +98,11 @@ def _guard_shown_keys(variable: Any, *_: Any) -> None:
     Remedy.GUARD,
     after(ConstDictVariable, "as_python_constant", _guard_keys),
     after(BuiltinVariable, "call_function", _guard_keys_of_operands),
-    *if_present(before(ConstDictVariable, "repr_impl|tp_repr_impl", _guard_shown_keys)),
+    *(
+        before(kind, name, _guard_shown_keys)
+        for kind in (ConstDictVariable, *ConstDictVariable.__subclasses__())
+        for name in {"repr_impl", "tp_repr_impl"} & set(vars(kind))
+    ),
 )
 def added_keys(wrap: Any) -> Any:
     run = wrap(lambda x, layers: x + bool(layers[0]) + len(str(layers)))
