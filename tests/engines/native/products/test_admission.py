@@ -28,6 +28,7 @@ from inductor_safe.engines.native.products.problems import (
 from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
 from inductor_safe.engines.native.products.summation import FROM_MINUS_ZERO, Order
 from inductor_safe.engines.native.products.telling import Telling
+from tests.engines.native.products.planting import plant_eager
 from tools import sweep_products
 from tools.sweep_products import finished, operands
 
@@ -57,16 +58,6 @@ def linear(dtype, rows=5, columns=37, is_linear=True, terms=TERMS):
     left, bias = Placement((rows, terms), (terms, 1), 0), Placement((columns,), (1,), 0)
     problem = Problem(dtype, left, right, bias, None, True, torch.get_num_threads(), ())
     return problem, Placement((rows, columns), (columns, 1), 0)
-
-
-def plant_eager(monkeypatch, problem, recipe):
-    run = runner(problem, recipe)
-
-    def planted(window, *given):
-        result = run(*given, None)
-        return by_aten(window, *given) if result is None else result
-
-    monkeypatch.setattr(tuning, "by_aten", planted)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -323,32 +314,6 @@ def check_convolutions():
 
 def test_convolutions_read_the_right_places():
     check_convolutions()
-
-
-def padded_convolution(dtype, channels, kernel, padding):
-    given = [torch.ones(shape) for shape in ((3, channels, *kernel), (1, channels, 6, 7))]
-    window = Window((1, 1), padding, (1, 1), 1)
-    problem = Problem(dtype, *map(Placement.of, given), None, window, False, 2, ())
-    return problem, Placement.of(by_aten(window, *given, None))
-
-
-@pytest.mark.parametrize(("channels", "kernel"), [(17, (3, 3)), (3, (5, 5))])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_another_order_shows_at_the_border_of_a_convolution(monkeypatch, dtype, channels, kernel):
-    problem, out = padded_convolution(dtype, channels, kernel, (kernel[0] // 2,) * 2)
-    one_chain = Order((channels * problem.taps,))
-    plant_eager(monkeypatch, problem, Recipe(out, Method(), one_chain))
-    bench = tuning.ProductBench(problem, out)
-    for rival in (replace(one_chain, channels_at_once=8), replace(one_chain, lanes=4)):
-        assert finished(bench.wrong_results(runner(problem, Recipe(out, Method(), rival)))).all()
-
-
-def test_a_16_bit_border_that_hides_its_order_is_left_to_aten():
-    assert padded_convolution(torch.float16, 3, (3, 3), (0, 0))[0].obstacle() is None
-    assert padded_convolution(torch.float16, 4, (3, 3), (1, 1))[0].obstacle() is None
-    assert "so few terms" in padded_convolution(torch.float16, 3, (3, 3), (1, 1))[0].obstacle()
-    assert "one channel" in padded_convolution(torch.float16, 1, (5, 5), (1, 1))[0].obstacle()
-    assert padded_convolution(torch.float32, 1, (3, 3), (1, 1))[0].obstacle() is None
 
 
 def test_the_logic_of_the_widest_vectors(monkeypatch):
