@@ -104,40 +104,36 @@ def test_closures_that_share_a_cell_see_each_others_writes(wrap):
     return run(counter()[0], counter()[1], x), run(*counter(), x)
 
 
+def new_counter():
+    count = 0
+
+    def bump():
+        nonlocal count
+        count += 1
+        return count
+
+    return bump
+
+
 @scenario()
 def test_one_closure_under_two_names_becomes_two(wrap):
-    def counter():
-        count = 0
-
-        def bump():
-            nonlocal count
-            count += 1
-            return count
-
-        return bump
-
     class Twice:
         def __init__(self, bump):
             self.bump = bump
 
     run, x = wrap(lambda a, b, x: x * a.bump() + b.bump()), torch.randn(5)
-    one, other = counter(), counter()
-    pairs = [(one, one), (other, counter()), (counter(), counter()), (counter(),) * 2]
+    one, other = new_counter(), new_counter()
+    pairs = [
+        (one, one),
+        (other, new_counter()),
+        (new_counter(), new_counter()),
+        (new_counter(),) * 2,
+    ]
     return [run(*map(Twice, pair), x) for pair in pairs], one(), other()
 
 
 @scenario()
 def test_a_value_that_an_optimizer_holds_too_becomes_two(wrap):
-    def counter():
-        count = 0
-
-        def bump():
-            nonlocal count
-            count += 1
-            return count
-
-        return bump
-
     def by_closure(optimizer, bump, x):
         return x * optimizer.param_groups[0]["own"]() + bump()
 
@@ -146,7 +142,7 @@ def test_a_value_that_an_optimizer_holds_too_becomes_two(wrap):
         return x + len(log)
 
     optimizer, x, results = torch.optim.SGD([torch.ones(1)]), torch.randn(5), []
-    for run, make in ((wrap(by_closure), counter), (wrap(by_list), list)):
+    for run, make in ((wrap(by_closure), new_counter), (wrap(by_list), list)):
         for is_same in (True, False):
             own = optimizer.param_groups[0]["own"] = make()
             results.append(run(optimizer, own if is_same else make(), x))
