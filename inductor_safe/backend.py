@@ -9,10 +9,10 @@ from typing import Any
 from torch.fx import GraphModule
 
 from inductor_safe import compat, settings
-from inductor_safe.common.fallback import Fallback, because
 from inductor_safe.compat.stock import SkipFrame, StockInductor
 from inductor_safe.decisions import Cause
 from inductor_safe.errors import UnsupportedTorchError
+from inductor_safe.fallback.fallback import Fallback, because
 
 missing_hook: str | None = None
 try:

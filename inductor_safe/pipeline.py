@@ -9,10 +9,10 @@ from typing import Any
 from torch.fx import GraphModule
 
 from inductor_safe import dynamo, execution
-from inductor_safe.common.fallback import Fallback, LeftToEager
-from inductor_safe.common.forking import release_threads_before_forks
 from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
+from inductor_safe.fallback.fallback import Fallback, LeftToEager
+from inductor_safe.host.forking import release_threads_before_forks
 from inductor_safe.settings import Settings
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.per_graph import checked, fall_back_or_raise

@@ -30,7 +30,7 @@ def _announce_cache_artifacts() -> None:
 
     @functools.wraps(original)
     def load_cache_artifacts(*args: Any, **kwargs: Any) -> Any:
-        import inductor_safe.common.travel  # noqa: F401
+        import inductor_safe.cache.artifacts  # noqa: F401
 
         return original(*args, **kwargs)
 

@@ -8,12 +8,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.engines.native.codegen.program import build_program
 from inductor_safe.engines.native.lowering.plan import plan_graph
 from inductor_safe.forms import BY_NAME
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.selfcheck.samples import sample
 from inductor_safe.testing import assert_same_bits
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from inductor_safe import decisions
 from inductor_safe.backend import inductor_safe
-from inductor_safe.common.bits import same_bits
+from inductor_safe.tensors.bits import same_bits
 
 
 def padded_mean(x):

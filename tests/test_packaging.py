@@ -20,7 +20,8 @@ def program(x):
 x = torch.randn(999)
 compiled = torch.compile(program, backend="inductor_safe")  # by entry point, with no import
 
-from inductor_safe import decisions, environment
+from inductor_safe import decisions
+from inductor_safe.host import environment
 
 with decisions.listening() as heard:
     exact = torch.equal(compiled(x), program(x))
@@ -38,8 +39,10 @@ def run(*command, **options):
 @pytest.fixture
 def checkout(tmp_path):
     """A copy, since building writes into the tree."""
-    leftovers = (".git", ".venv*", ".*_cache", "__pycache__", "*.egg-info", "build", "dist")
-    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(*leftovers))
+    leftovers = (".git", ".venv*", ".*_cache", "__pycache__", "*.egg-info", "dist")
+    copy = shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(*leftovers))
+    shutil.rmtree(copy / "build", ignore_errors=True)
+    return copy
 
 
 def built(checkout, kind):

@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Interpreter
 from torch.utils._pytree import tree_leaves
 
 from inductor_safe import decisions, execution, pipeline  # noqa: F401 (installs the patches)
-from inductor_safe.common.bits import same_bits
 from inductor_safe.decisions import CompiledGraph, Decision, EagerGraph, KernelDeclined, Role
+from inductor_safe.tensors.bits import same_bits
 
 # A function, and the arguments of one call or a list of those of several.
 Build = Callable[[], tuple[Callable[..., Any], Any]]

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inductor_safe.common.bits import differing
+from inductor_safe.tensors.bits import differing
 from tools.benchmark.sides import compiled_for
 from tools.benchmark.timing import medians_in_turns
 from tools.benchmark.workloads.layers import WORKLOADS

@@ -17,10 +17,10 @@ from unittest import mock
 
 import torch
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME, Form, softmaxes, tails
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.dtypes import FLOATS, short_name
 from inductor_safe.ir.expr import Choose
 from inductor_safe.selfcheck.operands import probe_tensor

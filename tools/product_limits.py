@@ -24,8 +24,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from inductor_safe import environment
-from inductor_safe.common.bits import same_bits
+from inductor_safe.host import environment
+from inductor_safe.tensors.bits import same_bits
 from tools.benchmark.results import Results, this_machine
 from tools.benchmark.sides import compiled_for
 from tools.benchmark.timing import medians_in_turns

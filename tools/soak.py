@@ -28,8 +28,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from inductor_safe import cache_folder, decisions
-from inductor_safe.common.bits import same_bits
+from inductor_safe import decisions
+from inductor_safe.cache import cache_folder
+from inductor_safe.tensors.bits import same_bits
 
 OURS = {"backend": "inductor_safe", "options": {"on_mismatch": "raise"}}
 WIDTH = 48

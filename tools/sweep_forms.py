@@ -16,11 +16,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME, Access, Form
 from inductor_safe.forms.probes import Sample
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.dtypes import ALL, short_name
 from inductor_safe.selfcheck.operands import in_gapped_rows, probe_tensor
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample

@@ -19,7 +19,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from inductor_safe.common.bits import same_bits
 from inductor_safe.engines.native.products.problems import (
     Placement,
     Problem,
@@ -28,6 +27,7 @@ from inductor_safe.engines.native.products.problems import (
 )
 from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
 from inductor_safe.engines.native.products.tuning import Pausing, ProductBench
+from inductor_safe.tensors.bits import same_bits
 
 DTYPES = (torch.float32,) * 4 + (torch.bfloat16, torch.float16)
 SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, -1e-30, 3e38, -6e4, 1e-7)

@@ -11,7 +11,7 @@ from torch import Tensor
 from inductor_safe.compat.core import OpOverload
 
 
-def unseen_twin(op: OpOverload) -> Callable[..., Any] | None:
+def unseen_variant(op: OpOverload) -> Callable[..., Any] | None:
     """A function whose results lie as those of the random `op` do, if there is one."""
     if op is torch.ops.aten.native_dropout.default:
         return _dropout_without_draws

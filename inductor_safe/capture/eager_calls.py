@@ -20,7 +20,6 @@ from inductor_safe.capture import layouts
 from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.common.ambient import Autocast
 from inductor_safe.compat.core import (
     GuardOnDataDependentSymNode,
     HigherOrderOperator,
@@ -30,6 +29,7 @@ from inductor_safe.compat.core import (
     tree_leaves,
     tree_unflatten,
 )
+from inductor_safe.host.ambient import Autocast
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.core import (
     TorchDispatchMode,
     guard_or_false,
 )
+from inductor_safe.host.plain_eager import plain_eager
 
 
 def folds_batch(left: Tensor, right: Tensor, has_out: bool) -> bool:

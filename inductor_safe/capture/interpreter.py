@@ -13,8 +13,6 @@ from inductor_safe.capture.aliasing import owner_of, writes
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.common.ambient import ProcessState
-from inductor_safe.common.eager_graph import as_reentrant_operands
 from inductor_safe.compat.core import (
     exit_dual_level,
     get_sequence_nr,
@@ -22,6 +20,8 @@ from inductor_safe.compat.core import (
     tree_leaves,
 )
 from inductor_safe.decisions import SourceLine
+from inductor_safe.fallback.eager_graph import as_reentrant_operands
+from inductor_safe.host.ambient import ProcessState
 
 # Their effects, or their answers, are not ATen calls.
 _UNRECORDABLE = frozenset(

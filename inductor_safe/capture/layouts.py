@@ -11,8 +11,6 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx.node import map_aggregate
 
-from inductor_safe.common.ambient import ProcessState
-from inductor_safe.common.blanks import blank_tensor
 from inductor_safe.compat.core import (
     DisableTorchFunction,
     disable_current_modes,
@@ -22,6 +20,8 @@ from inductor_safe.compat.core import (
     tree_leaves,
     tree_unflatten,
 )
+from inductor_safe.host.ambient import ProcessState
+from inductor_safe.tensors.dummy_tensors import dummy_tensor
 
 log = logging.getLogger("inductor_safe")
 
@@ -76,7 +76,7 @@ class _Described:
         return cls(hints(tensor.shape), hints(tensor.stride()), tensor.dtype, tensor.is_conj())
 
     def stand_in(self, is_divisor: bool) -> Tensor:
-        tensor = blank_tensor(self.sizes, self.strides, self.dtype, is_divisor=is_divisor)
+        tensor = dummy_tensor(self.sizes, self.strides, self.dtype, is_divisor=is_divisor)
         return tensor.conj() if self.is_conj else tensor
 
 

@@ -25,8 +25,8 @@ from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.layouts import SYMBOLIC, hints
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.common.overlap import may_overlap
 from inductor_safe.compat.core import CreationMeta, OpOverload, get_creation_meta
+from inductor_safe.tensors.overlap import may_overlap
 
 aten = torch.ops.aten
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from inductor_safe.capture.layouts import Nesting
 from inductor_safe.capture.outputs import Assembly, Root
 from inductor_safe.capture.signature import Values
-from inductor_safe.common.ambient import AUTOCAST_OFF, Ambient, Autocast
 from inductor_safe.compat.core import set_conj, set_neg
+from inductor_safe.host.ambient import AUTOCAST_OFF, Ambient, Autocast
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,9 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from inductor_safe import overrides
 from inductor_safe.capture import draws, layouts
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.common.ambient import ProcessState
 from inductor_safe.compat.core import (
     DisableFuncTorch,
     DisableTorchFunction,
@@ -37,6 +35,8 @@ from inductor_safe.compat.core import (
     get_current_dispatch_mode,
     tree_leaves,
 )
+from inductor_safe.host import overrides
+from inductor_safe.host.ambient import ProcessState
 
 aten = torch.ops.aten
 
@@ -162,7 +162,7 @@ class Recorder(TorchDispatchMode):
                 return layouts.as_view_gives(result, args[0])
         if not tensors or not _fake_layout_is_in_doubt(op, tensors):
             return result
-        if (kernel := draws.unseen_twin(op) if is_random(op) else op) is None:
+        if (kernel := draws.unseen_variant(op) if is_random(op) else op) is None:
             return result
         return layouts.as_the_kernel_gives(
             result,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from inductor_safe.common.fallback import because
 from inductor_safe.decisions import Cause, EagerGraph, SourceLine
+from inductor_safe.fallback.fallback import because
 
 
 class Untraceable(Exception):

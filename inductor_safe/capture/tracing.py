@@ -27,7 +27,6 @@ from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Incoming, 
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable, summary
 from inductor_safe.capture.signature import Guard, Signature, Symbols, TensorSpec
-from inductor_safe.common.ambient import Ambient, in_isolation
 from inductor_safe.compat.core import (
     FakeTensorMode,
     are_functorch_transforms_active,
@@ -35,6 +34,7 @@ from inductor_safe.compat.core import (
     set_conj,
     set_neg,
 )
+from inductor_safe.host.ambient import Ambient, in_isolation
 
 log = logging.getLogger("inductor_safe")
 

@@ -14,11 +14,11 @@ import sympy
 import torch
 from torch.fx import Node
 
+from inductor_safe.build.templates import filled
 from inductor_safe.compat.core import OpOverload
 from inductor_safe.deployment import provenance
 from inductor_safe.deployment.flat_program import FlatProgram
 from inductor_safe.engines.inductor.boxed import boxed, boxed_call, condition_text
-from inductor_safe.engines.templates import filled
 from inductor_safe.errors import PackageError
 
 _NUMBER_TYPES: dict[type, str] = {
@@ -50,7 +50,7 @@ def exported_calls(program: FlatProgram, constant_numbers: Mapping[str, int]) ->
     """`constant_numbers` gives the place of each tensor of the state among the constants."""
     calls = _Calls(program, constant_numbers)
     lines = filled(
-        "exported_program",
+        "inductor/exported_program",
         machine=" && ".join(provenance.machine_tests()),
         settings=" && ".join(provenance.setting_tests()),
         checks=list(_checks(program)),

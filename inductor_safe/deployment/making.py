@@ -17,12 +17,9 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from inductor_safe import decisions, environment, settings
+from inductor_safe import decisions, settings
+from inductor_safe.cache.atomic import replacing
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.common.ambient import keeping_the_generator
-from inductor_safe.common.bits import same_bits
-from inductor_safe.common.files import replacing
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.packages import package_aoti
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.deployment import provenance
@@ -32,6 +29,10 @@ from inductor_safe.deployment.loading import open_package
 from inductor_safe.deployment.recorded import record
 from inductor_safe.engines.inductor.ahead_of_time import NotOneSegment, PackageLowering
 from inductor_safe.errors import PackageError, SettingError
+from inductor_safe.host import environment
+from inductor_safe.host.ambient import keeping_the_generator
+from inductor_safe.host.plain_eager import plain_eager
+from inductor_safe.tensors.bits import same_bits
 from inductor_safe.verification.values.difference import compare_leaves
 
 # On some CPUs MKL's order of summation depends on where in a cache line an operand starts. Weights

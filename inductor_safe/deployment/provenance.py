@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from inductor_safe import environment
-from inductor_safe.common.ambient import kernel_switches
 from inductor_safe.errors import PackageError
+from inductor_safe.host import environment
+from inductor_safe.host.ambient import kernel_switches
 
 METADATA_KEY = "inductor_safe"
 FORMAT = 1

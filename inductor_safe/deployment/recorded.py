@@ -14,9 +14,9 @@ from inductor_safe.capture import tracing
 from inductor_safe.capture.outputs import Input, Result, ViewResult
 from inductor_safe.capture.plans import Request
 from inductor_safe.capture.signature import Signature, TensorSpec
-from inductor_safe.common.ambient import Ambient
 from inductor_safe.compat.core import FakeTensor, FakeTensorMode, tree_leaves
 from inductor_safe.deployment.flat_program import FlatProgram
+from inductor_safe.host.ambient import Ambient
 
 aten = torch.ops.aten
 

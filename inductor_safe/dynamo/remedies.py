@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from inductor_safe.common.limits import Limit, users_line
 from inductor_safe.compat.core import TracingContext, dual_level
 from inductor_safe.compat.dynamo import (
     BackendCompilerFailed,
@@ -26,6 +25,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.compat.stock import SkipFrame
 from inductor_safe.dynamo.patching import always, before, is_ours, our_translator
+from inductor_safe.fallback.limits import Limit, users_line
 
 # An instruction, with the instructions of the calls that lead to it.
 Site = tuple[tuple[Any, int], ...]

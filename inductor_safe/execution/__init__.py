@@ -14,12 +14,12 @@ from torch.fx import GraphModule
 
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Signature
-from inductor_safe.common.fallback import Fallback, LeftToEager, because
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.decisions import Cause
 from inductor_safe.engines.interface import Engine
 from inductor_safe.execution.building import Builder
 from inductor_safe.execution.dispatch import CapturedGraph
+from inductor_safe.fallback.fallback import Fallback, LeftToEager, because
 
 __all__ = ["compile_graph"]
 

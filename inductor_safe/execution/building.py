@@ -13,13 +13,13 @@ from inductor_safe.capture import tracing
 from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Request
 from inductor_safe.capture.refusal import Untraceable, summary
 from inductor_safe.capture.signature import Guard, Signature, Values
-from inductor_safe.common.fallback import Fallback, because
-from inductor_safe.common.inspection import Inspector
 from inductor_safe.compat.core import DisableAutocast
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import Cause, EagerGraph, Role, record
 from inductor_safe.engines.interface import Engine, Program
 from inductor_safe.execution import cache
+from inductor_safe.fallback.fallback import Fallback, because
+from inductor_safe.fallback.inspection import Inspector
 
 
 class TraceFailed(Exception):

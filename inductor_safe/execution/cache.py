@@ -14,11 +14,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from inductor_safe import environment, overrides
-from inductor_safe.common.files import read_sealed, write_sealed
+from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import log
+from inductor_safe.host import environment, overrides
 
 # Code from anywhere else may change without changing the graph's text.
 _STABLE_PACKAGES = frozenset({"torch", "builtins", "math", "operator", "_operator"})

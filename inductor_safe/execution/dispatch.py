@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from inductor_safe import overrides
 from inductor_safe.capture.autocast_cache import is_cached_by_autocast
 from inductor_safe.capture.plans import Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import TensorSpec, Values
-from inductor_safe.common.ambient import Ambient, kernel_switches
-from inductor_safe.common.inspection import Inspector
 from inductor_safe.compat.core import in_function_transform
 from inductor_safe.decisions import EagerGraph
-from inductor_safe.execution.autograd_node import TrainingSpecialization
+from inductor_safe.execution.autograd.node import TrainingSpecialization
 from inductor_safe.execution.building import Builder, TraceFailed
 from inductor_safe.execution.specialization import Specialization
+from inductor_safe.fallback.inspection import Inspector
+from inductor_safe.host import overrides
+from inductor_safe.host.ambient import Ambient, kernel_switches
 
 MOST_TRACES = 16
 _IN_TRANSFORM = Untraceable(

@@ -17,7 +17,7 @@ from inductor_safe.forms.sweeps import Swept
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.dtypes import FULL_FLOATS
 from inductor_safe.ir.expr import Expr, Reduce
-from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.nest import Domain, LoopKind
 from inductor_safe.ir.sizes import Size, hint, product
 
 _FEWEST_PIXELS = 16
@@ -38,7 +38,7 @@ def _by_channel(call: Call, training: bool, *images: Operand) -> Size:
     require(sizes[1] != 1, "the operand may count as channels-last")
     require(hint(pixels, call.hints) >= _FEWEST_PIXELS, "the images are small")
     require(hint(pixels, call.hints) <= _MOST_PIXELS, "the images are large")
-    call.domain = Domain(Sweep.LAYERS, sizes[1], pixels, layers=sizes[0])
+    call.domain = Domain(LoopKind.LAYERS, sizes[1], pixels, layers=sizes[0])
     return product((sizes[0], pixels))
 
 

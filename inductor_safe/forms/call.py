@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
-from inductor_safe import environment
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import held
 from inductor_safe.ir.expr import Expr, Number, Parameter, constant
 from inductor_safe.ir.index import ZERO, Index

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from inductor_safe import environment
 from inductor_safe.forms.call import Argument, Call, Operand, Scalar, require
 from inductor_safe.forms.primitives import is_nan, larger_or_second, smaller_or_second, where
 from inductor_safe.forms.probes import BINARY, MASK, UNARY, ZEROS, X, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import by_position, signs_from_zeros
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import ALL, FLOATS, NUMBERS
 from inductor_safe.ir.expr import Constant, Expr, constant
 

@@ -9,13 +9,13 @@ from typing import Any
 import sympy
 import torch
 
-from inductor_safe import environment
 from inductor_safe.forms.approximations import ERF_REACH, erf_by_series, vector_erf
 from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.primitives import libm, where, within
 from inductor_safe.forms.probes import BINARY, Probe, Sample, X, probe
 from inductor_safe.forms.table import aten, form
 from inductor_safe.forms.tails import AtenLoop, by_position, with_either_math
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import FLOATS, HALF_FLOATS
 from inductor_safe.ir.expr import Expr
 

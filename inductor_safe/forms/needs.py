@@ -5,9 +5,9 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 
-from inductor_safe.ir.expr import Choose, Expr, Reduce, Scan, Spread, Tally, Tile
+from inductor_safe.ir.expr import BlockCall, Choose, ColumnSum, Expr, Reduce, Scan, Spread
 from inductor_safe.ir.index import InTail
-from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.nest import Domain, LoopKind
 
 
 class Need(enum.Enum):
@@ -27,13 +27,13 @@ EVERY_NEED = frozenset(Need)
 
 def needs_of(parts: Iterable[Expr], domain: Domain | None) -> frozenset[Need]:
     """Read from the arithmetic of one call, so that no entry of the table can misstate them."""
-    needs = {Need[domain.sweep.name]} if domain and domain.sweep != Sweep.FLAT else set()
+    needs = {Need[domain.sweep.name]} if domain and domain.sweep != LoopKind.FLAT else set()
     for part in parts:
-        if isinstance(part, Tile):
+        if isinstance(part, BlockCall):
             needs.add(Need.TILES)
         elif isinstance(part, Scan):
             needs.add(Need.SCANS)
-        elif isinstance(part, Tally) or (isinstance(part, Reduce) and len(part.args) > 1):
+        elif isinstance(part, ColumnSum) or (isinstance(part, Reduce) and len(part.args) > 1):
             needs.add(Need.PRODUCTS)
         elif isinstance(part, Spread) and Need.LAYERS in needs:
             needs.add(Need.PASSES)

@@ -14,7 +14,7 @@ from inductor_safe.forms.reductions import reduction
 from inductor_safe.forms.sweeps import Swept, cpp_bool
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.dtypes import CPP_TYPES, FULL_FLOATS
-from inductor_safe.ir.expr import Expr, Reduce, Tally
+from inductor_safe.ir.expr import ColumnSum, Expr, Reduce
 from inductor_safe.ir.index import position_among
 from inductor_safe.ir.sizes import hint
 
@@ -82,6 +82,6 @@ def layer_norm_backward(
     normal = call.vector_multiply_add(spread(factor), values, spread(-factor * centre))
     return (
         call.vector_multiply_add(spread(slope), values, direct) + spread(offset),
-        Tally(call.dtype, (g, normal), call.variant.fuses_operators),
-        Tally(call.dtype, (g,), False),
+        ColumnSum(call.dtype, (g, normal), call.variant.fuses_operators),
+        ColumnSum(call.dtype, (g,), False),
     )[: len(call.outputs)]

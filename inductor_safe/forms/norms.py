@@ -16,7 +16,7 @@ from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import aten, form
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
 from inductor_safe.ir.expr import Expr, Reduce
-from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.nest import Domain, LoopKind
 from inductor_safe.ir.sizes import exact_quotient, hint, product
 
 _TERMS: dict[int, Terms] = {1: "magnitudes", 2: "squares"}
@@ -107,7 +107,7 @@ def group_norm(
     # ATen has another algorithm for channels-last, and tells it by strides that move no element.
     is_either = layout.rank in (4, 5) and 1 in (layout.sizes[1], product(layout.sizes[2:]))
     require(not is_either, "the operand may count as channels-last")
-    call.domain = Domain(Sweep.ROWS, rows, length)
+    call.domain = Domain(LoopKind.ROWS, rows, length)
     values = call.read(x)
     mean, variance = _moments(call, x, values)
     # Only here does eps stay a double.
@@ -200,7 +200,7 @@ def vector_norm(
     values = swept.read().wide
     if order not in (1, 2):
         return swept.extreme(abs(values), largest=order == math.inf, sign_matters=False)
-    if order == 2 and swept.domain.sweep == Sweep.ROWS and call.dtype != torch.float16:
+    if order == 2 and swept.domain.sweep == LoopKind.ROWS and call.dtype != torch.float16:
         swept.require_rows()
         reducer = f"SquareSum<{_as_compiled(call, x, call.variant.fuses_operators)}>"
         return ieee_sqrt(swept.reduce(reducer, values))

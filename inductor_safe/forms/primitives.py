@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from inductor_safe import environment
 from inductor_safe.forms.call import Call, require
+from inductor_safe.host import environment
 from inductor_safe.ir.expr import (
     Apply,
+    BlockCall,
     Checked,
     Expr,
     Number,
     Parameter,
-    Tile,
     constant,
     if_all_negative,
 )
@@ -121,7 +121,7 @@ def vector_math(call: Call, name: str, x: Expr, *others: Expr) -> Expr:
     routine = f"Sleef_{name}{letter}{lanes}_u{_SLEEF_BOUNDS.get(name + letter, 10)}"
     require(environment.has_routine(routine), f"this torch has no {routine}")
     require(vector_bytes <= environment.register_bytes(), "the vectors are too wide")
-    return Tile(x.dtype, (x, *others), f"sleef_tile<{lanes}>", routine)
+    return BlockCall(x.dtype, (x, *others), f"sleef_tile<{lanes}>", routine)
 
 
 def mkl_math(name: str, x: Expr) -> Expr | None:
@@ -129,4 +129,4 @@ def mkl_math(name: str, x: Expr) -> Expr | None:
     routine = ("vms" if x.dtype == torch.float32 else "vmd") + name
     if not all(map(environment.has_routine, (routine, environment.MKL_THREADS))):
         return None
-    return Tile(x.dtype, (x,), "mkl_tile", routine)
+    return BlockCall(x.dtype, (x,), "mkl_tile", routine)

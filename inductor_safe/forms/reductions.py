@@ -17,7 +17,7 @@ from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.forms.transcendentals import elementary
 from inductor_safe.ir.dtypes import ALL, CPP_TYPES, FLOATS, FULL_FLOATS, NUMBERS, held
 from inductor_safe.ir.expr import Expr
-from inductor_safe.ir.nest import Sweep
+from inductor_safe.ir.nest import LoopKind
 
 reduction = functools.partial(form, access=Access.REDUCTION)
 
@@ -86,7 +86,7 @@ def nansum(
     require(x.dtype == call.dtype, "the operand is cast")
     swept = Swept(call, x, dims)
     # ATen would pass over a thread's total too, if infinities of both signs made it a NaN.
-    require(swept.domain.sweep != Sweep.TOTAL, "ATen splits the one sum between threads")
+    require(swept.domain.sweep != LoopKind.TOTAL, "ATen splits the one sum between threads")
     return swept.sum(where(is_nan(swept.read()), 0, swept.read()))
 
 

@@ -13,7 +13,7 @@ from inductor_safe.forms.sweeps import cpp_bool
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, held
 from inductor_safe.ir.expr import Expr, Scan
-from inductor_safe.ir.nest import Domain, Sweep
+from inductor_safe.ir.nest import Domain, LoopKind
 from inductor_safe.ir.sizes import hint, product
 
 # A block is several whole rows, and past this length they leave the cache between two stages.
@@ -39,10 +39,10 @@ def _scan(call: Call, x: Operand, dim: int, *, multiplies: bool) -> Expr:
         # The gain along rows is in taking several at once while a slow step is under way.
         require(call.dtype.is_floating_point, "ATen's loop over integers is as fast")
         require(hint(outer, call.hints) >= _FEWEST_ROWS, "there are few rows")
-        call.domain = Domain(Sweep.ROWS, outer, length)
+        call.domain = Domain(LoopKind.ROWS, outer, length)
     else:
         require(hint(columns, call.hints) >= _FEWEST_COLUMNS, "there are few columns")
-        call.domain = Domain(Sweep.COLUMNS, outer, length, columns)
+        call.domain = Domain(LoopKind.COLUMNS, outer, length, columns)
     require(hint(x.layout.strides[layout.order[-1]], call.hints) <= 4, "the rows are strided")
     values = call.read(x).wide
     return Scan(values.dtype, (values,), running(call.dtype, multiplies=multiplies), ROWS_ABREAST)

@@ -16,7 +16,7 @@ from inductor_safe.forms.table import aten
 from inductor_safe.ir.dtypes import CPP_TYPES, FLOATS, FULL_FLOATS, HALF_FLOATS
 from inductor_safe.ir.expr import Apply, Choose, Expr
 from inductor_safe.ir.index import POSITION, InTail
-from inductor_safe.ir.nest import Sweep
+from inductor_safe.ir.nest import LoopKind
 from inductor_safe.ir.sizes import exact_quotient
 
 # The second is small enough to show whether ATen gives every thread a share.
@@ -28,13 +28,13 @@ def _along(call: Call, x: Operand, dim: int) -> Swept:
     """These kernels work on a contiguous copy, so the operand's strides do not matter."""
     swept = Swept(call, x, [dim], in_order=True, whole_results=True)
     is_last = dim % x.layout.rank == x.layout.rank - 1
-    require(is_last or swept.domain.sweep == Sweep.COLUMNS, "the columns are few or strided")
+    require(is_last or swept.domain.sweep == LoopKind.COLUMNS, "the columns are few or strided")
     swept.require_room_to_spread()
     return swept
 
 
 def _total(swept: Swept, values: Expr, *, scalar_tail: bool = False) -> Expr:
-    if swept.domain.sweep == Sweep.COLUMNS:
+    if swept.domain.sweep == LoopKind.COLUMNS:
         return swept.sum_in_order(values)
     variant = swept.call.variant
     halves = cpp_bool(values.dtype == torch.float32 and variant.math != "libm")
@@ -64,7 +64,7 @@ def softmax(call: Call, x: Operand, dim: int, half_to_float: bool) -> Expr:
     swept = _along(call, x, dim)
     shifted, _ = _less_peak(swept)
     weights, is_half = vector_math(call, "exp", shifted), call.dtype in HALF_FLOATS
-    if swept.domain.sweep == Sweep.COLUMNS:
+    if swept.domain.sweep == LoopKind.COLUMNS:
         require(not is_half, "a 16-bit column is rounded by position")
         weights = _by_column(swept, body=weights, tail=libm("exp", shifted), in_shares=True)
         return weights / swept.spread(_total(swept, weights))
@@ -98,7 +98,7 @@ def log_softmax(call: Call, x: Operand, dim: int, half_to_float: bool) -> Expr:
     swept = _along(call, x, dim)
     shifted, _ = _less_peak(swept)
     weights = vector_math(call, "exp", shifted)
-    if swept.domain.sweep == Sweep.COLUMNS:
+    if swept.domain.sweep == LoopKind.COLUMNS:
         require(call.dtype in FULL_FLOATS, "no probe could show the order of a 16-bit column")
         weights = _by_column(swept, body=weights, tail=libm("exp", shifted), in_shares=False)
     if call.dtype in FULL_FLOATS:
@@ -127,7 +127,7 @@ def _gradient_and_result(
 )
 def softmax_backward(call: Call, grad: Operand, result: Operand, dim: int, dtype: Any) -> Expr:
     swept, g, y = _gradient_and_result(call, grad, result, dim)
-    require(swept.domain.sweep == Sweep.ROWS, "the dimension is not the last")
+    require(swept.domain.sweep == LoopKind.ROWS, "the dimension is not the last")
     # Whether ATen fuses the products of a last, partial vector depends on how it splits the rows.
     lanes = call.variant.vector_bytes // call.dtype.itemsize
     require(exact_quotient(swept.length, lanes), "a row ends inside a vector")
@@ -149,7 +149,7 @@ def log_softmax_backward(call: Call, grad: Operand, result: Operand, dim: int, d
     swept, g, y = _gradient_and_result(call, grad, result, dim)
     chance, total = vector_math(call, "exp", y), swept.spread(_total(swept, g))
     body = call.vector_multiply_add(-chance, total, g)
-    if swept.domain.sweep != Sweep.COLUMNS:
+    if swept.domain.sweep != LoopKind.COLUMNS:
         return body
     tail = call.multiply_add(-libm("exp", y), total, g)
     return _by_column(swept, body=body, tail=tail, in_shares=False)

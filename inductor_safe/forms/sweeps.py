@@ -12,7 +12,7 @@ from inductor_safe.forms.tails import ATEN_GRAIN
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Expr, Reduce, Spread
 from inductor_safe.ir.index import POSITION, position_among
-from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Sweep
+from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, LoopKind
 from inductor_safe.ir.sizes import hint, product, surely_less
 
 Dims = int | Sequence[int] | None
@@ -80,18 +80,20 @@ class Swept:
         self._has_few_columns = bool(is_sandwich) and columns in (2, 3)
         if is_sandwich and (is_wide or not whole_results) and not self._has_few_columns:
             counts = (product(layout.sizes[d] for d in outer), self.length, columns)
-            self.domain = Domain(Sweep.COLUMNS, *counts)
+            self.domain = Domain(LoopKind.COLUMNS, *counts)
             require(is_wide or hint(layout.numel, call.hints) <= 1024, "there are few columns")
             self.index = layout.split(POSITION, order)
         elif in_layers and layout.is_dense and (layers := self._dims_above_kept(order)):
             length = product(layout.sizes[d] for d in self.reduced[len(layers) :])
             count = product(layout.sizes[d] for d in layers)
-            self.domain = Domain(Sweep.LAYERS, results, length, layers=count)
+            self.domain = Domain(LoopKind.LAYERS, results, length, layers=count)
             self.index = layout.split(POSITION, order)
         else:
             is_short = isinstance(self.length, int) and self.length <= ATEN_GRAIN
             is_total = results == 1 and not (whole_results or is_short)
-            self.domain = Domain(Sweep.TOTAL if is_total else Sweep.ROWS, results, self.length)
+            self.domain = Domain(
+                LoopKind.TOTAL if is_total else LoopKind.ROWS, results, self.length
+            )
             self.index = layout.split(POSITION, self.kept + self.reduced)
             is_strided = hint(layout.strides[self.reduced[-1]], call.hints) > 4
             require(not is_strided or hint(self.length, call.hints) <= 64, "the rows are strided")
@@ -118,7 +120,7 @@ class Swept:
 
     def require_room_to_spread(self) -> None:
         is_deep = hint(self.length, self.call.hints) > DEEPEST_STRIP
-        require(self.domain.sweep == Sweep.ROWS or not is_deep, "the columns are long")
+        require(self.domain.sweep == LoopKind.ROWS or not is_deep, "the columns are long")
 
     def reduce(self, reducer: str, values: Expr, dtype: torch.dtype | None = None) -> Expr:
         values = values.to(held(values.dtype))
@@ -130,9 +132,9 @@ class Swept:
         if not values.dtype.is_floating_point:
             return self.reduce(f"IntegerSum<{CPP_TYPES[held(values.dtype)]}>", values)
         width = self.call.variant.vector_bytes
-        if self.domain.sweep == Sweep.COLUMNS or self._has_few_columns:
+        if self.domain.sweep == LoopKind.COLUMNS or self._has_few_columns:
             require(self.x.layout.is_dense, "the columns are not contiguous")
-        elif self.domain.sweep == Sweep.LAYERS:
+        elif self.domain.sweep == LoopKind.LAYERS:
             require(values.dtype == held(values.dtype), "ATen may round after each layer")
         else:
             self.require_rows()

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.forms.call import Argument, Call, Operand, require
 from inductor_safe.forms.primitives import libm, vector_math
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.expr import Choose, Expr, Number
 from inductor_safe.ir.index import InTail
 from inductor_safe.ir.sizes import Size, tidy

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from inductor_safe import environment
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import HALF_FLOATS, held
 from inductor_safe.ir.index import AllNegative, Condition, Index, InTail
 from inductor_safe.ir.sizes import Size
@@ -239,7 +239,7 @@ class OnBlock(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tile(OnBlock):
+class BlockCall(OnBlock):
     """A routine of libtorch's, called on a whole block of elements by the C++ `caller`."""
 
     caller: str
@@ -255,7 +255,7 @@ class Scan(OnBlock):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tally(Expr):
+class ColumnSum(Expr):
     """Per column, in a sweep over rows: the sum of the per-element product of `args`.
 
     It is whole only when the kernel ends, so it is stored as it is and nothing there reads it.
@@ -320,4 +320,4 @@ def _own_cost(expr: Expr) -> int:
         if "exp" in expr.template or "each_lane" in expr.template:
             return 16
         return 4 if "/" in expr.template or "sqrt" in expr.template else 1
-    return 24 if isinstance(expr, Tile) else 1
+    return 24 if isinstance(expr, BlockCall) else 1

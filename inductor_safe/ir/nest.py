@@ -22,7 +22,7 @@ class Level(enum.Enum):
     RESULT = enum.auto()
 
 
-class Sweep(enum.Enum):
+class LoopKind(enum.Enum):
     FLAT = "flat"  # no reduction
     ROWS = "rows"  # each result comes from consecutive elements, which may then use it
     COLUMNS = "columns"  # each result comes from elements that lie `columns` apart, and may use it
@@ -34,7 +34,7 @@ class Sweep(enum.Enum):
 class Domain:
     """Elements as `layers` x `outer` x `length` x `columns`, reduced over `layers` and `length`."""
 
-    sweep: Sweep
+    sweep: LoopKind
     outer: Size
     length: Size = 1
     columns: Size = 1
@@ -51,7 +51,7 @@ class Domain:
     @property
     def result_of_element(self) -> Index:
         """In a sweep over rows, layers or columns."""
-        if self.sweep in (Sweep.ROWS, Sweep.LAYERS):
+        if self.sweep in (LoopKind.ROWS, LoopKind.LAYERS):
             row = row_among(self.results, self.length)
             return row if self.layers == 1 else row % self.results
         outer = row_among(self.outer, product((self.length, self.columns)))

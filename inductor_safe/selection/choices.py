@@ -19,7 +19,7 @@ from inductor_safe.forms.needs import EVERY_NEED, Need, needs_of
 from inductor_safe.forms.table import aten, form_for
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import short_name
-from inductor_safe.ir.expr import Load, Tally, cost, may_decline, walk
+from inductor_safe.ir.expr import ColumnSum, Load, cost, may_decline, walk
 from inductor_safe.ir.layout import Layout
 from inductor_safe.selection import calls
 from inductor_safe.selection.dry_run import dry_run
@@ -166,7 +166,7 @@ class Selection:
         if domain := lowered.domain:
             # An output's level is told by its size, and a trace may spell one size in two ways.
             is_told = all(
-                out.numel in (domain.elements, domain.results) or isinstance(value, Tally)
+                out.numel in (domain.elements, domain.results) or isinstance(value, ColumnSum)
                 for out, value in zip(outputs, lowered.values, strict=True)
             )
             require(is_told, "the trace gives the result another size than the operand")

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from inductor_safe.common.blanks import blank_tensor
 from inductor_safe.forms import Access, Form
 from inductor_safe.forms.call import Operand, Refusal, Symbolic, require
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.sizes import Hints, hint
 from inductor_safe.selection.tensors import tensors_in
+from inductor_safe.tensors.dummy_tensors import dummy_tensor
 
 
 def dry_run(
@@ -50,7 +50,7 @@ def dry_run(
 
 def _tensor_like(layout: Layout, hints: Hints, access: Access) -> torch.Tensor:
     sizes, strides = ([hint(n, hints) for n in part] for part in (layout.sizes, layout.strides))
-    return blank_tensor(sizes, strides, layout.dtype, is_divisor=access != Access.GATHER)
+    return dummy_tensor(sizes, strides, layout.dtype, is_divisor=access != Access.GATHER)
 
 
 def _agreed(traced: Layout, real: torch.Tensor, hints: Hints) -> Layout:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.forms import BY_NAME
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.dtypes import short_name
 from inductor_safe.selection.choices import Key
 from inductor_safe.selfcheck import store

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import filelock
 
-from inductor_safe import cache_folder, environment
-from inductor_safe.common.files import read_sealed, write_sealed
+from inductor_safe.cache import cache_folder
+from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host import environment
 
 # The lock only saves work, so a holder that hangs is not waited for without end.
 _LOCK_SECONDS = 120

@@ -13,12 +13,11 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from inductor_safe.common.bits import differing
-from inductor_safe.common.plain_eager import on_one_thread
 from inductor_safe.decisions import KernelDeclined, listening
 from inductor_safe.forms import Access, Form
 from inductor_safe.forms.probes import Probe, Sample, TestedDtype
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host.plain_eager import on_one_thread
 from inductor_safe.ir.dtypes import HALF_FLOATS
 from inductor_safe.selection.choices import Selection
 from inductor_safe.selection.tensors import Tensors, tensors_in
@@ -31,6 +30,7 @@ from inductor_safe.selfcheck.operands import (
     strided,
 )
 from inductor_safe.selfcheck.samples import POINTWISE_LENGTH, sample, specials
+from inductor_safe.tensors.bits import differing
 
 MakeTensor = Callable[[Sample, torch.dtype, int, bool], torch.Tensor]
 

@@ -11,10 +11,10 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_safe import settings
-from inductor_safe.common.eager_graph import copy_graph, run_eagerly
 from inductor_safe.compat.dynamo import functorch_config, lookup_backend
 from inductor_safe.compat.stock import StockInductor
 from inductor_safe.errors import SettingError
+from inductor_safe.fallback.eager_graph import copy_graph, run_eagerly
 from inductor_safe.verification.judge import Judge, log_progress
 from inductor_safe.verification.locate.locator import Progress
 from inductor_safe.verification.per_graph import checked

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from inductor_safe.common.eager_graph import run_eagerly
 from inductor_safe.decisions import SourceLine, log
+from inductor_safe.fallback.eager_graph import run_eagerly
 from inductor_safe.verification.locate.locator import Departure, Locator, Progress
 from inductor_safe.verification.locate.reorderings import reorderings
 from inductor_safe.verification.replay import graphs

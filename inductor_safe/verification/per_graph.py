@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from inductor_safe.common.eager_graph import run_eagerly
-from inductor_safe.common.fallback import Fallback, because
-from inductor_safe.common.inspection import BackwardCall, Inspectable, Outcome
 from inductor_safe.decisions import Cause, log
 from inductor_safe.errors import MismatchError, MismatchWarning
+from inductor_safe.fallback.eager_graph import run_eagerly
+from inductor_safe.fallback.fallback import Fallback, because
+from inductor_safe.fallback.inspection import BackwardCall, Inspectable, Outcome
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.replay.effects import (
     has_custom_backward,

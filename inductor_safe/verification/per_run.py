@@ -12,9 +12,9 @@ from inductor_safe import settings, toggle, verification
 from inductor_safe.verification.audit import Auditor, print_progress
 from inductor_safe.verification.reports.report import GraphReport, Report
 from inductor_safe.verification.runs.child import FinishedRun, Launcher
+from inductor_safe.verification.runs.divergence import first_divergence, why_unrepeatable
 from inductor_safe.verification.runs.journal import Journal, seed_everything
 from inductor_safe.verification.runs.launching import UserProgram, is_replaced
-from inductor_safe.verification.runs.parting import first_parting, why_unrepeatable
 
 
 def check_program(script: UserProgram, backend: str, *, graphs_only: bool = False) -> Report:
@@ -36,13 +36,13 @@ def check_program(script: UserProgram, backend: str, *, graphs_only: bool = Fals
 
 def _with_functions(report: Report, launcher: Launcher, compiled: FinishedRun) -> Report:
     eager = launcher.run("uncompiled")
-    parting = first_parting(eager, compiled)
+    divergence = first_divergence(eager, compiled)
     why = eager.failure and f"On a second run: {eager.failure}"
-    if parting and not parting.had_same_inputs:
-        why = f"On a second run, the program had other inputs for {parting}."
-    elif parting and not (why := why_unrepeatable(launcher, eager, parting)):
-        note = f"No graph differs on its own, but the program parts from eager at {parting}."
-        return dataclasses.replace(report, differences=parting.differences, notes=(note,))
+    if divergence and not divergence.had_same_inputs:
+        why = f"On a second run, the program had other inputs for {divergence}."
+    elif divergence and not (why := why_unrepeatable(launcher, eager, divergence)):
+        note = f"No graph differs on its own, but the program parts from eager at {divergence}."
+        return dataclasses.replace(report, differences=divergence.differences, notes=(note,))
     notes = (f"{why} From there on, only graphs were compared.",) if why else ()
     return dataclasses.replace(report, notes=notes)
 

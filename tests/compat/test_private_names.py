@@ -8,9 +8,10 @@ import warnings
 import pytest
 import torch
 
-from inductor_safe import compat, environment
+from inductor_safe import compat
 from inductor_safe.backend import Backend
 from inductor_safe.decisions import Cause
+from inductor_safe.host import environment
 
 
 def dotted_names(tree):

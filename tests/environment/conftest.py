@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from inductor_safe.engines.native.codegen import toolchain
+from inductor_safe.build import toolchain
 from tests.environment.runs import HEALTHY, Machine
 
 SCRIPT = """#!/bin/sh

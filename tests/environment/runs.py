@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from inductor_safe import decisions
-from inductor_safe.common.bits import same_bits
-from inductor_safe.common.plain_eager import flushes_denormals
+from inductor_safe.host.plain_eager import flushes_denormals
+from inductor_safe.tensors.bits import same_bits
 
 # Only a process that hangs takes this long.
 PATIENCE = 300

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from inductor_safe import decisions
-from inductor_safe.common.bits import same_bits
+from inductor_safe.tensors.bits import same_bits
 from inductor_safe.testing import assert_same_bits
 from tests.environment.runs import PATIENCE
 

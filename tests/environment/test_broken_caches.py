@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from inductor_safe import environment
-from inductor_safe.engines.native.codegen import toolchain
+from inductor_safe.build import toolchain
+from inductor_safe.host import environment
 from tests.environment.runs import HEALTHY, plain_run
 
 WRITES = ("os.mkdir", "os.rename", "os.symlink", "os.remove")
@@ -85,7 +85,7 @@ def as_another_cpu():
 
 def test_binaries_of_another_version_are_not_loaded(empty, tmp_path):
     templates = shutil.copytree(environment.templates_dir(), tmp_path / "templates")
-    with (templates / "kernel.h").open("a") as header:
+    with (templates / "runtime/kernel.h").open("a") as header:
         header.write("// another version\n")
     assert empty.run(as_another_version, str(templates)) == HEALTHY
     assert_nothing_is_reused(empty, "*.json", "*.pickle", "*.so")

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from inductor_safe import environment
-from inductor_safe.engines.native.codegen import toolchain
+from inductor_safe.build import toolchain
+from inductor_safe.host import environment
 from tests.environment.runs import HEALTHY, observed, ours, plain_run, step
 
 SWITCHES = {
@@ -106,7 +106,7 @@ def test_the_header_refuses_each_flag(flag):
         "-ffinite-math-only",
     ):
         pytest.skip("clang defines no macro for this flag")
-    header = environment.templates_dir() / "guard.h"
+    header = environment.templates_dir() / "simd/guard.h"
     command = [toolchain.compiler(), *toolchain.flags(), "-E", "-x", "c++", header]
     assert subprocess.run(command, capture_output=True).returncode == 0
     refused = subprocess.run([*command, flag], capture_output=True, text=True)

@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_safe import decisions, overrides, toggle
-from inductor_safe.common.bits import same_bits
+from inductor_safe import decisions, toggle
+from inductor_safe.host import overrides
+from inductor_safe.tensors.bits import same_bits
 from inductor_safe.testing import assert_same_bits
 from tests.environment.runs import Machine
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_safe import decisions, environment
+from inductor_safe import decisions
+from inductor_safe.host import environment
 from inductor_safe.testing import assert_same_bits
 from tests.environment.runs import PATIENCE, Run
 from tests.fusing import Fused, threads, values

@@ -70,7 +70,7 @@ def test_artifacts_fill_an_empty_cache_that_then_needs_no_compiler(warm, engine)
 @pytest.mark.quick
 @pytest.mark.parametrize(("key", "content"), [("../outside", b"Fx"), ("link", b"L../outside")])
 def test_an_artifact_stays_inside_the_cache(key, content, tmp_path, monkeypatch):
-    from inductor_safe.common.travel import CachedFile
+    from inductor_safe.cache.artifacts import CachedFile
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     with pytest.raises(ValueError, match="outside the cache folder"):

@@ -6,9 +6,9 @@ import itertools
 import pytest
 import torch
 
-from inductor_safe import environment
 from inductor_safe.capture import tracing
 from inductor_safe.execution import cache
+from inductor_safe.host import environment
 from tests.capture.checks import leaf
 from tests.fusing import threads
 from tools.comparison import compare

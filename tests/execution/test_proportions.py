@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from inductor_safe.capture import tracing
-from inductor_safe.common.blanks import blank_tensor
 from inductor_safe.decisions import listening
+from inductor_safe.tensors.dummy_tensors import dummy_tensor
 from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import assert_left_to_eager
 from tests.environment.runs import Run
@@ -40,7 +40,7 @@ def test_a_table_of_512_mib_is_not_copied():
 
 
 def test_a_large_divisor_is_never_zero():
-    assert blank_tensor([2**21], [1], torch.int32, is_divisor=True).all()
+    assert dummy_tensor([2**21], [1], torch.int32, is_divisor=True).all()
 
 
 def test_a_chain_of_views_longer_than_the_recursion_limit():

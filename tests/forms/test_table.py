@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME
 from inductor_safe.forms.probes import X
 from inductor_safe.forms.table import aten, form
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.dtypes import ALL, HALF_FLOATS, short_name
 from inductor_safe.selfcheck.operands import probe_tensor
 from tools.sweep_forms import is_pointwise, sweep

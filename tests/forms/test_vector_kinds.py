@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_safe import environment
+from inductor_safe.host import environment
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import Fused, fused, values
 

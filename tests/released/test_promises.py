@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from inductor_safe.common.bits import same_bits
+from inductor_safe.tensors.bits import same_bits
 from inductor_safe.verification.reports import repro_script
 
 HERE = Path(__file__).parent

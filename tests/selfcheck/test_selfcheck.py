@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from inductor_safe import environment, selfcheck
+from inductor_safe import selfcheck
 from inductor_safe.decisions import Cause
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME, BY_OP, variants
@@ -11,6 +11,7 @@ from inductor_safe.forms.primitives import where, within
 from inductor_safe.forms.probes import X, hard, ordinary, probe
 from inductor_safe.forms.table import aten
 from inductor_safe.forms.tails import by_position
+from inductor_safe.host import environment
 from inductor_safe.selfcheck import search, store
 from inductor_safe.selfcheck.trial import Trial
 from tests.fusing import compiled, short_names, threads

@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME
+from inductor_safe.host.plain_eager import plain_eager
 
 
 def check_forms(dtype: torch.dtype, names: list[str]) -> int:

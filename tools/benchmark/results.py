@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from inductor_safe.engines.native.codegen import toolchain
+from inductor_safe.build import toolchain
 
 # Goes up when a key changes its meaning or goes away.
 FORMAT = 1

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from inductor_safe import decisions
-from inductor_safe.common.bits import same_bits
+from inductor_safe.tensors.bits import same_bits
 from tools.benchmark import memory
 from tools.benchmark.jobs import Job
 from tools.benchmark.sides import FROZEN, compiled_for

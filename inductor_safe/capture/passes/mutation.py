@@ -39,7 +39,7 @@ def remove_in_place_calls(graph: Graph, evaluate: Evaluate) -> None:
         if _fills_where_true(node, memory):
             target, (mask,), value = node.args[:3]
             node.target, node.args = aten.masked_fill_.Tensor, (target, mask, value)
-        functional = _functional_twin(node.target) if isinstance(node.target, OpOverload) else None
+        functional = _functional_op(node.target) if isinstance(node.target, OpOverload) else None
         if functional is None or not _is_plain_update(node, functional, memory, evaluate):
             continue
         node.target = functional
@@ -92,7 +92,7 @@ def _move_aliases(graph: Graph, moved: set[Node]) -> None:
 
 
 @functools.cache
-def _functional_twin(op: OpOverload) -> OpOverload | None:
+def _functional_op(op: OpOverload) -> OpOverload | None:
     if op.namespace != "aten" or not op._opname.endswith("_"):
         return None
     packet = getattr(aten, op._opname[:-1], None)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from inductor_safe.common.eager_graph import whole_function
 from inductor_safe.compat.core import in_function_transform
 from inductor_safe.compat.dynamo import (
     AttrSource,
@@ -25,6 +24,7 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import guard, is_programs, source_for, type_of
 from inductor_safe.dynamo.patching import around, before
 from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
+from inductor_safe.fallback.eager_graph import whole_function
 
 _METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
 _PURE_BUILTINS = frozenset(

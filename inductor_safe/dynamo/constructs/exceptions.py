@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from inductor_safe.common.limits import Limit, users_line
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
     CatchErrorsWrapper,
@@ -36,6 +35,7 @@ from inductor_safe.dynamo.remedies import (
     notes,
 )
 from inductor_safe.errors import InductorSafeError
+from inductor_safe.fallback.limits import Limit, users_line
 
 # Parts of the names of the calls that can raise because of a tensor's values.
 _RAISE_ON_VALUES = (

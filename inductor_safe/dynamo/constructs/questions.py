@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.dynamo import (
     IS_COMPILING,
     ConstantVariable,
@@ -37,6 +36,7 @@ from inductor_safe.dynamo.guarding import (
 )
 from inductor_safe.dynamo.patching import HANDLERS, always, before, is_ours
 from inductor_safe.dynamo.remedies import attempt, attempts, leave_to_python, may_break_graph
+from inductor_safe.host.plain_eager import plain_eager
 
 _ASKS = "code that asks `is_compiling()` is told yes, since eager's branch needs a graph break"
 _ASK_FOR_OTHERS = ("_call_impl", "is_compiling")

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from inductor_safe.common.ambient import set_generator
 from inductor_safe.compat.dynamo import (
     AttrSource,
     CallFunctionNoArgsSource,
@@ -40,6 +39,7 @@ from inductor_safe.dynamo.guarding import (
 )
 from inductor_safe.dynamo.patching import always, around, before, if_present
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
+from inductor_safe.host.ambient import set_generator
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type)
 # Their caches hold only what the arguments determine, and nobody writes to it.

@@ -12,13 +12,13 @@ import hashlib
 from torch.fx import GraphModule
 
 from inductor_safe import selfcheck
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import Role
 from inductor_safe.engines.inductor import build
+from inductor_safe.engines.inductor.bench import InductorBench
 from inductor_safe.engines.inductor.compiled import InductorProgram, ProgramDraft
-from inductor_safe.engines.inductor.probing import InductorBench
 from inductor_safe.engines.inductor.segments import select
+from inductor_safe.host.plain_eager import plain_eager
 
 SELF_CHECK = selfcheck.SelfCheck(InductorBench())
 

@@ -11,7 +11,7 @@ import torch
 
 from inductor_safe.compat.inductor import OrderedSet, V, ir
 from inductor_safe.engines.inductor.elements import Element
-from inductor_safe.ir.expr import Tile, cost, walk
+from inductor_safe.ir.expr import BlockCall, cost, walk
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.sizes import Size
 
@@ -84,7 +84,7 @@ class Value:
             element,
             cost=cost([element.value]) + sum(x.cost - 1 for x in sources if not x.name),
             has_tiles=any(x.has_tiles for x in sources)
-            or any(isinstance(part, Tile) for part in walk([element.value])),
+            or any(isinstance(part, BlockCall) for part in walk([element.value])),
             reads=frozenset().union(*(x.reads for x in sources)),
             origins=tuple(origins),
         )

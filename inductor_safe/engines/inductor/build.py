@@ -22,8 +22,10 @@ from typing import Any
 
 import torch
 
-from inductor_safe import cache_folder, environment
-from inductor_safe.common.files import read_sealed, write_sealed
+from inductor_safe.build.libraries import keeping_denormals, note_compiler
+from inductor_safe.build.toolchain import AVX2_FLAGS, AVX512_FLAGS
+from inductor_safe.cache import cache_folder
+from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.compat.inductor import (
     HEADER_FOLDER,
     AsyncCompile,
@@ -42,9 +44,8 @@ from inductor_safe.compat.inductor import (
 )
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import log
-from inductor_safe.engines.libraries import keeping_denormals, note_compiler
-from inductor_safe.engines.native.codegen.toolchain import AVX2_FLAGS, AVX512_FLAGS
 from inductor_safe.errors import BuildError
+from inductor_safe.host import environment
 
 # Inductor writes its flags without the dash.
 _CHANGES_VALUES = re.compile(
@@ -157,7 +158,7 @@ class _KeptByUs(CppPythonBindingsCodeCache):
             CppCodeCache.load_async,
             write=functools.partial(write_source, specified_dir=scratch.name),
             get_lock_dir=lambda: scratch.name,
-            _get_cpp_prefix_header=lambda device: "inductor_prefix.h",
+            _get_cpp_prefix_header=lambda device: "inductor/prefix.h",
         )
         once = type(cls.__name__, (cls,), {"cache": {}, "load_async": classmethod(load_async)})
         built = once.load_pybinding_async(**arguments, submit_fn=submit_fn)  # type: ignore[attr-defined]
@@ -189,7 +190,7 @@ def _place_of(arguments: object) -> Path:
 @functools.cache
 def _own_digest() -> str:
     """Of this file, which holds the flags, and of the headers that a library may include."""
-    texts, names = [Path(__file__).read_text()], ["inductor_module.h", "inductor_wrapper.h"]
+    texts, names = [Path(__file__).read_text()], ["inductor/module.h", "inductor/wrapper.h"]
     for name in names:
         texts.append((environment.templates_dir() / name).read_text())
         names += [x for x in re.findall(r'#include "(.+?)"', texts[-1]) if x not in names]
@@ -210,13 +211,13 @@ class KernelCache(_KeptByUs):
 
     @classmethod
     def _get_uncompiled_header(cls, device: str) -> str:
-        return "inductor_module.h"
+        return "inductor/module.h"
 
 
 class WrapperCache(_KeptByUs, CppWrapperCodeCache):
     @classmethod
     def _get_uncompiled_header(cls, device: str) -> str:
-        return "inductor_wrapper.h"
+        return "inductor/wrapper.h"
 
     @classmethod
     def load_pybinding(cls, **arguments: Any) -> Callable[..., Any]:

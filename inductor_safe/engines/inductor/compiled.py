@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_safe.common.plain_eager import flushes_denormals
 from inductor_safe.compat.inductor import (
     assert_size_stride,
     metrics,
@@ -31,6 +30,7 @@ from inductor_safe.engines.inductor.scripts import Script, ScriptWriter
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut
 from inductor_safe.engines.running import as_event, run_source
+from inductor_safe.host.plain_eager import flushes_denormals
 from inductor_safe.selection.choices import Selection
 
 

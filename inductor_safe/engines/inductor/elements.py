@@ -14,6 +14,7 @@ from inductor_safe.engines.inductor.operations import Described, OpKind, operati
 from inductor_safe.engines.spelling import cast
 from inductor_safe.ir.expr import (
     Apply,
+    BlockCall,
     Cast,
     Checked,
     Choose,
@@ -22,7 +23,6 @@ from inductor_safe.ir.expr import (
     IndexValue,
     Load,
     Parameter,
-    Tile,
     walk,
 )
 from inductor_safe.ir.index import ZERO, AllNegative, Axis, Index, InTail, Quotient
@@ -130,7 +130,7 @@ class Element:
             return self._load(part, indices, operands)
         if isinstance(part, Checked):
             return operation(OpKind.CHECK, dtype, "check", *operands)
-        if isinstance(part, Tile):
+        if isinstance(part, BlockCall):
             return operation(OpKind.TILE, dtype, Described.of(part.routine, part), *operands)
         template = _template(part)
         return (

@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 import torch
 
-from inductor_safe import environment
 from inductor_safe.compat.inductor import (
     BracesBuffer,
     CppKernel,
@@ -31,7 +30,8 @@ from inductor_safe.engines.inductor.operations import (
     operation,
     per_lane,
 )
-from inductor_safe.ir.expr import Reduce, Tile
+from inductor_safe.host import environment
+from inductor_safe.ir.expr import BlockCall, Reduce
 
 _LANE = sympy.Symbol("lane", integer=True, nonnegative=True)
 
@@ -138,7 +138,7 @@ class _InVectors(CppKernel):
         """An object that is worth keeping from one vector to the next, if the loop has blocks."""
         return construction
 
-    def _routine_call(self, tile: Tile, count: str, blocks: Sequence[str]) -> str:
+    def _routine_call(self, tile: BlockCall, count: str, blocks: Sequence[str]) -> str:
         """The result takes the place of the first operand."""
         self.routines[tile.routine] = None
         call = f"{tile.caller}(borrowed_{tile.routine}, {count}, {blocks[0]}, {', '.join(blocks)});"
@@ -147,7 +147,7 @@ class _InVectors(CppKernel):
         self.routines[environment.MKL_THREADS] = None
         return f"{{ MklOnThisThread serial(borrowed_{environment.MKL_THREADS}); {call} }}"
 
-    def call_routine(self, tile: Tile, operands: Sequence[Any]) -> str:
+    def call_routine(self, tile: BlockCall, operands: Sequence[Any]) -> str:
         blocks = [f"block{k}" for k in range(len(operands))]
         # In a loop over single elements, every lane must come out with the value.
         call = self._routine_call(tile, str(self.lanes), blocks)
@@ -268,7 +268,7 @@ class VectorLoop(_InVectors, CppVecKernel):
             return construction
         return self._declarations.setdefault(construction, f"kept{len(self._declarations)}")
 
-    def call_routine(self, tile: Tile, operands: Sequence[Any]) -> str:
+    def call_routine(self, tile: BlockCall, operands: Sequence[Any]) -> str:
         key = (tile.routine, *operands)
         if key not in self._called and self.has_blocks and self.compute is self._current_pass:
             blocks = []

@@ -17,7 +17,7 @@ import torch
 from inductor_safe.compat.inductor import BracesBuffer, CppOverrides, V, ops
 from inductor_safe.engines.spelling import literal
 from inductor_safe.ir.dtypes import CPP_TYPES, held
-from inductor_safe.ir.expr import Constant, Tile
+from inductor_safe.ir.expr import BlockCall, Constant
 from inductor_safe.ir.index import InTail
 
 # `negative_lanes` works in 32 bits.
@@ -32,7 +32,7 @@ class OpKind(str, enum.Enum):
     NUMBER = "number"  # an index that is the same in every lane, converted once
     NEGATIVE = "negative"  # whether an index is below zero
     IN_TAIL = "in_tail"  # whether ATen computes an element in its scalar tail; an `InTail`
-    TILE = "tile"  # a math routine, best called on a block of elements; a `Tile`
+    TILE = "tile"  # a math routine, best called on a block of elements; a `BlockCall`
     COLUMN = "column"  # a value on its way down a column, with that column and the three sizes
 
 
@@ -149,7 +149,7 @@ def _in_tail(kernel: Any, dtype: torch.dtype, text: Described, *indices: Any) ->
 
 
 def _tile(kernel: Any, dtype: torch.dtype, text: Described, *operands: Any) -> str:
-    tile: Tile = text.detail
+    tile: BlockCall = text.detail
     return kernel.call_routine(tile, operands)
 
 

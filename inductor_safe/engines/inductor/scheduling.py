@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from inductor_safe.build.templates import filled
 from inductor_safe.compat.inductor import (
     CppKernelProxy,
     CppScheduling,
@@ -27,7 +28,6 @@ from inductor_safe.compat.stock import inductor_config
 from inductor_safe.engines.inductor.loops import ScalarLoop, SquareLoop, VectorLoop
 from inductor_safe.engines.inductor.operations import TAKES_INDICES, OpKind
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN
-from inductor_safe.engines.templates import filled
 
 # Elements per block: enough to repay a call of a math routine, few enough to stay in L1.
 _BLOCK = 512
@@ -155,7 +155,7 @@ class ExactGroup(KernelGroup):
             return ""
         first_checks, loops = self._minding_denormals(self.loops_code.getvalue())
         lines = filled(
-            "inductor_kernel",
+            "inductor/kernel",
             name=name or str(Placeholder.KERNEL_NAME),
             arguments=", ".join(self.args.cpp_argdefs()[0]),
             routines=[f'static void* const borrowed_{r} = borrow("{r}");' for r in self.routines],

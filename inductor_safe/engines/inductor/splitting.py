@@ -18,7 +18,7 @@ from inductor_safe.engines.inductor.operations import Described, OpKind, operati
 from inductor_safe.ir.expr import Expr, Load, Reduce, Spread, cost, walk
 from inductor_safe.ir.index import POSITION, Index
 from inductor_safe.ir.layout import Layout
-from inductor_safe.ir.nest import Domain, Level, Sweep, level_below, walk_levels
+from inductor_safe.ir.nest import Domain, Level, LoopKind, level_below, walk_levels
 from inductor_safe.ir.sizes import Size, product
 
 # From this cost on, a value is kept in a buffer rather than computed twice.
@@ -32,7 +32,7 @@ Keep = Callable[..., str]
 class ReductionSplitter:
     def __init__(self, domain: Domain, outputs: Sequence[Layout], keep: Keep) -> None:
         self.domain, self.outputs, self._keep = domain, outputs, keep
-        self._down_columns = domain.sweep == Sweep.COLUMNS
+        self._down_columns = domain.sweep == LoopKind.COLUMNS
         if self._down_columns:
             self._results: tuple[Size, ...] = (domain.outer, domain.columns)
             self._elements: tuple[Size, ...] = (domain.outer, domain.length, domain.columns)

@@ -6,9 +6,9 @@ from typing import Any
 
 import sympy
 
+from inductor_safe.build import pages
 from inductor_safe.compat.inductor import CppWrapperCpu, PythonWrapperCodegen, V, cexpr_index, ir
 from inductor_safe.engines.inductor import build
-from inductor_safe.engines.native.codegen import pages
 
 
 class PythonWrapper(PythonWrapperCodegen):
@@ -27,7 +27,7 @@ class PythonWrapper(PythonWrapperCodegen):
 class CppWrapper(CppWrapperCpu):
     def write_header(self) -> None:
         super().write_header()
-        self.header.writeline('#include "dispatcher_calls.h"')
+        self.header.writeline('#include "inductor/dispatcher_calls.h"')
 
     def _generate_end_jit(self, result: Any) -> None:
         stock = type(result)()

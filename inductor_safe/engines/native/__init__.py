@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from inductor_safe import selfcheck
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.decisions import Role, log
+from inductor_safe.engines.native.bench import NativeBench
 from inductor_safe.engines.native.codegen.program import NativeProgram, build_program
 from inductor_safe.engines.native.lowering.plan import plan_graph
-from inductor_safe.engines.native.trials import NativeBench
+from inductor_safe.host.plain_eager import plain_eager
 
 SELF_CHECK = selfcheck.SelfCheck(NativeBench())
 

@@ -11,9 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.common.bits import same_bits
-from inductor_safe.common.fallback import Fallback, because
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.core import (
     get_current_dispatch_mode,
     in_function_transform,
@@ -23,6 +20,9 @@ from inductor_safe.decisions import Cause, log, record
 from inductor_safe.engines.interface import Engine, Program
 from inductor_safe.errors import BuildError, InductorSafeError, MismatchWarning
 from inductor_safe.execution.optimizers.update_graph import NotElementwise, UpdateRecorder, graph_of
+from inductor_safe.fallback.fallback import Fallback, because
+from inductor_safe.host.plain_eager import plain_eager
+from inductor_safe.tensors.bits import same_bits
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _OTHER_PATHS = ("fused", "capturable", "differentiable", "has_complex", "has_sparse_grad")

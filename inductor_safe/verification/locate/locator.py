@@ -16,8 +16,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from inductor_safe.common.ambient import Ambient
-from inductor_safe.common.eager_graph import run_eagerly
+from inductor_safe.fallback.eager_graph import run_eagerly
+from inductor_safe.host.ambient import Ambient
 from inductor_safe.verification.locate.pieces import (
     Group,
     Piece,

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from inductor_safe.common.ambient import Ambient
-from inductor_safe.common.eager_graph import copy_node, eager_target
+from inductor_safe.fallback.eager_graph import copy_node, eager_target
+from inductor_safe.host.ambient import Ambient
 from inductor_safe.verification.replay.effects import flatten, is_plain, is_uninitialised
 from inductor_safe.verification.replay.graph_call import GraphCall
 from inductor_safe.verification.replay.graphs import outputs_of

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from inductor_safe.common.eager_graph import copy_node
+from inductor_safe.fallback.eager_graph import copy_node
 from inductor_safe.verification.replay.effects import is_plain
 from inductor_safe.verification.replay.graph_call import GraphCall
 from inductor_safe.verification.replay.graphs import outputs_of

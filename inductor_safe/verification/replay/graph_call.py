@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from inductor_safe.common.ambient import Ambient, keeping_the_generator, set_generator
 from inductor_safe.compat.core import top_saved_tensors_default_hooks
+from inductor_safe.host.ambient import Ambient, keeping_the_generator, set_generator
 from inductor_safe.verification.replay.standins import StandIns
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from inductor_safe.common.eager_graph import copy_graph
 from inductor_safe.compat.core import FakeTensorMode, ShapeEnv, TracingContext, tracing
+from inductor_safe.fallback.eager_graph import copy_graph
 from inductor_safe.verification.replay.effects import (
     bytes_of,
     is_uninitialised,

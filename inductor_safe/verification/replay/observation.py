@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.common.ambient import AUTOCAST_OFF
 from inductor_safe.errors import InductorSafeError
+from inductor_safe.host.ambient import AUTOCAST_OFF
 from inductor_safe.verification.replay.effects import is_plain, storage_key
 from inductor_safe.verification.replay.graph_call import GraphCall
 from inductor_safe.verification.replay.standins import StandIns

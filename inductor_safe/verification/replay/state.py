@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from inductor_safe.common.ambient import set_generator
-from inductor_safe.common.bits import inner_tensors, same_bits
 from inductor_safe.compat.core import unsafe_set_version_counter
+from inductor_safe.host.ambient import set_generator
+from inductor_safe.tensors.bits import inner_tensors, same_bits
 from inductor_safe.verification.replay.effects import bytes_of, is_plain, storage_key
 from inductor_safe.verification.values.nesting import attributes
 

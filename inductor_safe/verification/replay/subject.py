@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.common.ambient import Ambient
-from inductor_safe.common.bits import inner_tensors
 from inductor_safe.compat.core import TracingContext, tree_flatten, tree_unflatten
 from inductor_safe.compat.dynamo import debug_get_cache_entry_list, eval_frame, pgo
 from inductor_safe.errors import InductorSafeError
+from inductor_safe.host.ambient import Ambient
+from inductor_safe.tensors.bits import inner_tensors
 from inductor_safe.verification.replay.effects import is_plain
 from inductor_safe.verification.replay.graphs import new_caller
 from inductor_safe.verification.replay.observation import Observation, gradient_label

@@ -17,7 +17,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx import GraphModule
 
-from inductor_safe.common.eager_graph import copy_graph, run_eagerly
+from inductor_safe.fallback.eager_graph import copy_graph, run_eagerly
 from inductor_safe.verification.replay.effects import op_name
 from inductor_safe.verification.replay.graph_call import GraphCall
 from inductor_safe.verification.replay.observation import observe

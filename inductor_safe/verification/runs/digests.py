@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inductor_safe.common.bits import elements, inner_tensors
+from inductor_safe.tensors.bits import elements, inner_tensors
 from inductor_safe.verification.replay.effects import is_plain
 from inductor_safe.verification.replay.state import reachable
 from inductor_safe.verification.values.difference import significant_strides

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inductor_safe.common.limits import callers_line
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.compat.dynamo import BackendCompilerFailed, eval_frame
 from inductor_safe.errors import InductorSafeError
+from inductor_safe.fallback.limits import callers_line
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.verification.replay.state import reachable_tensors
 from inductor_safe.verification.runs.digests import describe, digest, state_of
 from inductor_safe.verification.values.nesting import leaves

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe.common.bits import as_integers, differing, elements, inner_tensors, same_bits
+from inductor_safe.tensors.bits import as_integers, differing, elements, inner_tensors, same_bits
 from inductor_safe.verification.values.nesting import Outline
 
 # A float is "rounded" differently if it is within this many epsilons of the tensor's scale.

@@ -14,10 +14,11 @@ from torch._inductor import config, metrics
 from torch._inductor.utils import run_and_get_code
 
 import inductor_safe
-from inductor_safe import overrides, settings
+from inductor_safe import settings
 from inductor_safe.decisions import CompiledGraph, KernelDeclined, listening
 from inductor_safe.engines.inductor import InductorEngine, build
 from inductor_safe.errors import SettingError
+from inductor_safe.host import overrides
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import short_names, threads
 from tools.comparison import compare

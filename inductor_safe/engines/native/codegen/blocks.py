@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inductor_safe import environment
 from inductor_safe.engines.native.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.engines.native.codegen.loop import Loop
 from inductor_safe.engines.native.codegen.stages import Stage, in_memory, is_same_row
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import held
-from inductor_safe.ir.expr import Expr, Load, OnBlock, Reduce, Scan, Tile
-from inductor_safe.ir.nest import Domain, Level, Sweep
+from inductor_safe.ir.expr import BlockCall, Expr, Load, OnBlock, Reduce, Scan
+from inductor_safe.ir.nest import Domain, Level, LoopKind
 
 _MOST_STACK_ELEMENTS = 8192
 # Scratch beyond this comes from the heap, so that a kernel fits a thread with a small stack.
@@ -65,14 +65,14 @@ class Blocks:
         frame, (begin, end) = self.frame, BOUNDS[level]
         if isinstance(call, Scan):
             return self._scan(call)
-        if isinstance(call, Tile):
+        if isinstance(call, BlockCall):
             blocks = ", ".join(self.block_of(level, arg) for arg in call.args)
             routine, target = frame.routine(call.routine), frame.slot(level, call)
             line = f"{call.caller}({routine}, {end} - {begin}, {target}, {blocks});"
             return self._on_each_block(level, [line])
         assert isinstance(call, Reduce)
         self.in_scratch[level].update(map(call.with_part, range(call.parts)))
-        if self.domain.sweep != Sweep.ROWS:
+        if self.domain.sweep != LoopKind.ROWS:
             self.reductions.append(call)
             return self._down_the_strip(call) if frame.in_strips else []
         arguments = f"{self.results_of(call)}, {self.elements_of(call)}, {end} - {begin}, length"
@@ -82,7 +82,7 @@ class Blocks:
 
     def _scan(self, call: Scan) -> list[str]:
         blocks = f"{self.frame.slot(Level.ELEMENT, call)}, {self.elements_of(call)}"
-        if self.domain.sweep == Sweep.ROWS:
+        if self.domain.sweep == LoopKind.ROWS:
             return [f"{call.scanner}::along_rows({blocks}, last_result - first_result, length);"]
         if not self.frame.in_strips:
             self.scans.append(call)

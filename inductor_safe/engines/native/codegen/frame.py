@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import sympy
 
 from inductor_safe.engines.native.codegen.streams import streamed_buffers
-from inductor_safe.engines.native.codegen.transposes import patches_for
+from inductor_safe.engines.native.codegen.transposes import transposed_for
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Expr, Spread, walk
 from inductor_safe.ir.index import InTail
-from inductor_safe.ir.nest import Kernel, Level, Sweep
+from inductor_safe.ir.nest import Kernel, Level, LoopKind
 from inductor_safe.ir.sizes import Hints, Size
 
 # Where the current block starts and ends, at each level.
@@ -41,14 +41,14 @@ class Frame:
         self.producer = ""  # the address of the products that this kernel follows, if it does
         # Columns whose elements use their results go in strips.
         has_spread = any(isinstance(expr, Spread) for expr in walk(kernel.roots))
-        self.in_strips = kernel.domain.sweep == Sweep.COLUMNS and has_spread
-        self.patches = patches_for(kernel, hints)
-        streamed = () if self.patches else streamed_buffers(kernel, hints)
+        self.in_strips = kernel.domain.sweep == LoopKind.COLUMNS and has_spread
+        self.transposed = transposed_for(kernel, hints)
+        streamed = () if self.transposed else streamed_buffers(kernel, hints)
         self.streams = {self.buffers[name] for name in streamed}
 
     def goes_by_row(self, level: Level) -> bool:
         """Whether a block is one row of a strip or patch, with the rows `above` it in scratch."""
-        return level == Level.ELEMENT and (self.in_strips or self.patches is not None)
+        return level == Level.ELEMENT and (self.in_strips or self.transposed is not None)
 
     def size(self, size: Size) -> str:
         """Polynomials are computed here; anything else is computed by Python and passed in."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import sympy
 
-from inductor_safe import environment
+from inductor_safe.build.library import Source
+from inductor_safe.build.templates import filled
 from inductor_safe.engines.native.codegen.frame import Frame
 from inductor_safe.engines.native.codegen.sweep_writer import sweep_lines
-from inductor_safe.engines.templates import filled
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 from inductor_safe.ir.layout import Layout
 from inductor_safe.ir.nest import Kernel
@@ -21,10 +22,7 @@ _NAME = "KERNEL_NAME"
 
 
 @dataclass(frozen=True)
-class KernelSource:
-    name: str
-    text: str
-    routines: tuple[str, ...]
+class KernelSource(Source):
     # The call is `kernel(*inputs, *outputs, *numbers)`.
     numbers: tuple[sympy.Expr, ...]
 
@@ -60,7 +58,7 @@ class _Writer:
         numbers += ["if (!numbers_fit()) return false;"] if numbers else []
         numbers += [f"if (!is_addressable({name})) return false;" for name in frame.in_addresses]
         return filled(
-            "kernel",
+            "runtime/kernel",
             name=_NAME,
             numbers=numbers,
             tensors=tensors,

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inductor_safe.engines.native.codegen.stages import Stage, in_memory, keep_for_later
-from inductor_safe.ir.expr import Checked, Expr, Reduce, Spread, Tile, walk
+from inductor_safe.ir.expr import BlockCall, Checked, Expr, Reduce, Spread, walk
 from inductor_safe.ir.nest import Kernel, Level, Store, walk_levels
 
 
@@ -57,15 +57,17 @@ def _stages(
     stages = [Stage(level)]
 
     def leave_in_scratch(expr: Expr) -> None:
-        if not isinstance(expr, (Tile, Reduce)) and expr not in stages[phase[expr]].spills:
+        if not isinstance(expr, (BlockCall, Reduce)) and expr not in stages[phase[expr]].spills:
             stages[phase[expr]].spills.append(expr)
 
     def operands(expr: Expr) -> Sequence[Expr]:
         return () if isinstance(expr, (Reduce, Spread)) else expr.args
 
     for expr in walk([*checks, *spills, *(store.value for store in stores)], operands):
-        phase[expr] = max((phase[x] for x in operands(expr)), default=0) + isinstance(expr, Tile)
-        if isinstance(expr, Tile):
+        phase[expr] = max((phase[x] for x in operands(expr)), default=0) + isinstance(
+            expr, BlockCall
+        )
+        if isinstance(expr, BlockCall):
             stages += [Stage(level)] * (phase[expr] == len(stages))
             stages[phase[expr]].calls.append(expr)
             for arg in expr.args:

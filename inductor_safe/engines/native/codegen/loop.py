@@ -17,17 +17,17 @@ from inductor_safe.ir.expr import (
     Cast,
     Checked,
     Choose,
+    ColumnSum,
     Constant,
     Expr,
     IndexValue,
     Load,
     Parameter,
     Spread,
-    Tally,
     walk,
 )
 from inductor_safe.ir.index import POSITION, Index, InTail
-from inductor_safe.ir.nest import Level, Store, Sweep
+from inductor_safe.ir.nest import Level, LoopKind, Store
 from inductor_safe.ir.sizes import hint
 
 _LOGIC = {"{} & {}", "{} | {}", "{} ^ {}", "~{}"}
@@ -53,7 +53,7 @@ class Loop:
         self.frame, self.stage, self.in_scratch = frame, stage, in_scratch
         self.head: list[str] = []
         domain = frame.kernel.domain
-        has_rows = domain.sweep == Sweep.ROWS and stage.level == Level.ELEMENT
+        has_rows = domain.sweep == LoopKind.ROWS and stage.level == Level.ELEMENT
         is_long = has_rows and hint(domain.length, frame.hints) >= SHORTEST_RUN
         self.addresses = Addresses(frame, self.head, domain.length if is_long else None)
         self.body = _Scope([], collections.ChainMap())
@@ -75,14 +75,14 @@ class Loop:
         for store in overwrites:  # every load comes before the first of these
             self._value(store.value, body)
         for store in sorted(stage.stores, key=lambda store: store.in_place):
-            if isinstance(store.value, Tally):
-                self._tally(store.buffer, store.value)
+            if isinstance(store.value, ColumnSum):
+                self._column_sum(store.buffer, store.value)
             else:
                 self._store(store)
         begin, end = BOUNDS[stage.level]
         in_tail = " || ".join(self.tail_flags) or "false"
-        has_tally = any(isinstance(store.value, Tally) for store in stage.stores)
-        once = "true" if overwrites or has_tally else "false"
+        has_column_sum = any(isinstance(store.value, ColumnSum) for store in stage.stores)
+        once = "true" if overwrites or has_column_sum else "false"
         opening = [f"for (int64_t p = {begin}, run; p < {end}; p += run) {{", f"  run = {end} - p;"]
         if self.addresses.uses_row:  # in this shape the compiler sees how long a row's run is
             opening = [
@@ -131,14 +131,16 @@ class Loop:
     def _in_stream(self, buffer: str, address: str) -> str:
         return f"fetching_ahead({address})" if buffer in self.frame.streams else address
 
-    def _tally(self, buffer: str, tally: Tally) -> None:
+    def _column_sum(self, buffer: str, column_sum: ColumnSum) -> None:
         column = POSITION % self.frame.kernel.domain.length
         assert not self.addresses.is_by_lane(column), "two lanes would add to one sum"
-        factors = ", ".join(self._value(arg, self.body) for arg in tally.args)
-        if tally.dtype.itemsize == 8:
+        factors = ", ".join(self._value(arg, self.body) for arg in column_sum.args)
+        if column_sum.dtype.itemsize == 8:
             self.widest = "double"
         sums = f"sums_{self.frame.buffers[buffer]} + {self.addresses.at_start(column)} + i"
-        self.body.lines.append(f"tally<{str(tally.fused).lower()}>({sums}, count, {factors});")
+        self.body.lines.append(
+            f"add_to_columns<{str(column_sum.fused).lower()}>({sums}, count, {factors});"
+        )
 
     def _store(self, store: Store) -> None:
         value, buffer = self._value(store.value, self.body), self.frame.buffers[store.buffer]

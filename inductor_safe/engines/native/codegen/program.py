@@ -8,17 +8,17 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from inductor_safe import environment
+from inductor_safe.build.library import load_kernels
 from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op, Role
 from inductor_safe.engines.native.codegen import wrapper_names
-from inductor_safe.engines.native.codegen.library import load_kernels
 from inductor_safe.engines.native.codegen.wrapper import Wrapper, write_wrapper
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.launch import kernel_sources
 from inductor_safe.engines.running import as_event, compiled_source
 from inductor_safe.errors import BuildError
+from inductor_safe.host import environment
 
 
 class NativeProgram:

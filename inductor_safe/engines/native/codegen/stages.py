@@ -9,6 +9,7 @@ from inductor_safe.ir.dtypes import held
 from inductor_safe.ir.expr import (
     Cast,
     Checked,
+    ColumnSum,
     Constant,
     Expr,
     IndexValue,
@@ -17,11 +18,10 @@ from inductor_safe.ir.expr import (
     Parameter,
     Reduce,
     Spread,
-    Tally,
     walk,
 )
 from inductor_safe.ir.index import POSITION, Index
-from inductor_safe.ir.nest import Domain, Kernel, Level, Store, Sweep, level_below, walk_levels
+from inductor_safe.ir.nest import Domain, Kernel, Level, LoopKind, Store, level_below, walk_levels
 
 
 @dataclass
@@ -52,7 +52,7 @@ def in_memory(expr: Expr) -> bool:
 
 def is_same_row(call: Expr, arg: Expr, domain: Domain) -> bool:
     """A reducer of several operands can also read one that repeats in every row where it lies."""
-    may_take = isinstance(call, Reduce) and len(call.args) > 1 and domain.sweep == Sweep.ROWS
+    may_take = isinstance(call, Reduce) and len(call.args) > 1 and domain.sweep == LoopKind.ROWS
     return may_take and _is_plain_load(arg, POSITION % domain.length)
 
 
@@ -86,9 +86,9 @@ def schedule(kernel: Kernel) -> list[Stage]:
             if not (is_there or is_same_row(expr, arg, kernel.domain) or arg in spills):
                 spills.append(arg)
     last = max(phase.values())
-    # An input is overwritten only once nothing will read it again. A tally joins the last loop too.
+    # An input is overwritten only once nothing will read it again. Column sums come last too.
     for store in kernel.stores:
-        is_late = store.in_place or isinstance(store.value, Tally)
+        is_late = store.in_place or isinstance(store.value, ColumnSum)
         stage(last if is_late else phase[store.value], store.level).stores.append(store)
 
     ordered = [stages[key] for key in sorted(stages)]

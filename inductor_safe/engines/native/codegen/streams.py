@@ -6,7 +6,7 @@ tensor. Asking for the next block's lines keeps memory busy in the meantime.
 
 from __future__ import annotations
 
-from inductor_safe.ir.nest import Kernel, Sweep
+from inductor_safe.ir.nest import Kernel, LoopKind
 from inductor_safe.ir.sizes import Hints, hint
 
 # Anything smaller is likely to be in the cache already.
@@ -15,7 +15,7 @@ _FEWEST_BYTES = 256 * 1024
 
 def streamed_buffers(kernel: Kernel, hints: Hints) -> frozenset[str]:
     """The large tensors of which a sweep in order of memory visits a good part."""
-    if kernel.domain.sweep in (Sweep.COLUMNS, Sweep.LAYERS):
+    if kernel.domain.sweep in (LoopKind.COLUMNS, LoopKind.LAYERS):
         return frozenset()
     elements = hint(kernel.domain.elements, hints)
     return frozenset(

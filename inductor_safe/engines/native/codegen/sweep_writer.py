@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 
+from inductor_safe.build.templates import filled
 from inductor_safe.engines.native.codegen.addresses import Addresses
 from inductor_safe.engines.native.codegen.blocks import Blocks
 from inductor_safe.engines.native.codegen.frame import Frame, lane_type
 from inductor_safe.engines.native.codegen.layer_passes import layer_passes
 from inductor_safe.engines.native.codegen.stages import schedule
-from inductor_safe.engines.native.codegen.transposes import Patches
-from inductor_safe.engines.templates import filled
-from inductor_safe.ir.expr import Reduce, Scan, Tally, cost
+from inductor_safe.engines.native.codegen.transposes import Transposed
+from inductor_safe.ir.expr import ColumnSum, Reduce, Scan, cost
 from inductor_safe.ir.nest import Kernel, Level
 
 # Elements per block: enough to repay a tile call, few enough that the scratch stays in L1.
@@ -54,19 +54,19 @@ class _Sweeps:
         overwrites = any(store.in_place for store in self.kernel.stores)
         return "in_shares_or_not_at_all" if overwrites else "in_shares"
 
-    def _patches(self, patches: Patches) -> list[str]:
-        frame, length = self.frame, self.frame.size(patches.length)
+    def _transposed(self, transposed: Transposed) -> list[str]:
+        frame, length = self.frame, self.frame.size(transposed.length)
         turn = []
-        for load in patches.turned:
+        for load in transposed.turned:
             head: list[str] = [f"int64_t p = (top + row) * {length} + column, run = 1;"]
             offset = Addresses(frame, head, None).at_start(load.index)
             start = f"[&](int64_t row) SAFE_LAMBDA {{ {' '.join(head)} return {offset}; }}"
             tensor = f"{frame.buffers[load.buffer]}, {start}, {frame.size(load.index.step)}"
             turn.append(f"read_patch({frame.scratch(Level.ELEMENT, load)}, {tensor}, rows, width);")
-        self.blocks.in_scratch[Level.ELEMENT].update(patches.turned)
+        self.blocks.in_scratch[Level.ELEMENT].update(transposed.turned)
         return filled(
-            "patches",
-            rows=frame.size(patches.rows),
+            "loops/transposed",
+            rows=frame.size(transposed.rows),
             length=length,
             grain=str(self._grain),
             in_shares=self._in_shares,
@@ -76,11 +76,11 @@ class _Sweeps:
         )
 
     def _flat(self) -> list[str]:
-        if self.frame.patches:
-            return self._patches(self.frame.patches)
+        if self.frame.transposed:
+            return self._transposed(self.frame.transposed)
         stages = self.blocks.stage_lines(self.stages)
         return filled(
-            "flat",
+            "loops/flat",
             elements=self.frame.size(self.domain.elements),
             grain=str(self._grain),
             in_shares=self._in_shares,
@@ -106,9 +106,9 @@ class _Sweeps:
 
     def _rows(self) -> list[str]:
         stages, (block_rows, room) = self.blocks.stage_lines(self.stages), self._block_of_rows()
-        tallies = self._tally_fields()
+        column_sums = self._column_sum_fields()
         return filled(
-            "tallied_rows" if tallies else "rows",
+            "loops/rows_with_column_sums" if column_sums else "loops/rows",
             rows=self.frame.size(self.domain.outer),
             length=self.frame.size(self.domain.length),
             block_rows=block_rows,
@@ -116,22 +116,22 @@ class _Sweeps:
             in_shares=self._in_shares,
             stages=stages,
             setup=self.blocks.setup(room),
-            **tallies,
+            **column_sums,
         )
 
-    def _tally_fields(self) -> dict[str, list[str]]:
+    def _column_sum_fields(self) -> dict[str, list[str]]:
         length = self.frame.size(self.domain.length)
         fields: dict[str, list[str]] = collections.defaultdict(list)
         for store in self.kernel.stores:
-            if isinstance(store.value, Tally):
+            if isinstance(store.value, ColumnSum):
                 out, lane = self.frame.buffers[store.buffer], lane_type(store.value)
-                fields["begin_tallies"] += [
-                    f"Scratch<{lane}, 0> room_{out}(parts * Tallies<{lane}>::room({length}));",
+                fields["begin_column_sums"] += [
+                    f"Scratch<{lane}, 0> room_{out}(parts * ColumnSums<{lane}>::room({length}));",
                     f"if (!room_{out}) return false;",
-                    f"const Tallies<{lane}> tallies_{out}(room_{out}.data, parts, {length});",
+                    f"const ColumnSums<{lane}> parts_{out}(room_{out}.data, parts, {length});",
                 ]
-                fields["begin_part"] += [f"{lane}* const sums_{out} = tallies_{out}.of_part(part);"]
-                fields["finish_tallies"] += [f"tallies_{out}.finish({out});"]
+                fields["begin_part"] += [f"{lane}* const sums_{out} = parts_{out}.of_part(part);"]
+                fields["finish_column_sums"] += [f"parts_{out}.finish({out});"]
         return fields
 
     def _two_levels(self) -> tuple[list[str], list[str], list[tuple[int, Reduce, str, str]]]:
@@ -149,7 +149,7 @@ class _Sweeps:
     def _total(self) -> list[str]:
         elements, results, ends = self._two_levels()
         return filled(
-            "total",
+            "loops/total",
             elements=self.frame.size(self.domain.elements),
             block=str(_BLOCK),
             totals=[
@@ -178,12 +178,16 @@ class _Sweeps:
             lines += blocks.stage_lines(each.on_results)
             stages = blocks.stage_lines(each.on_elements)
             add = [self._add_layer(reduction) for reduction in each.reductions]
-            lines += filled("layer_pass", **counts, stages=stages, add=add) if stages or add else []
+            lines += (
+                filled("loops/layer_pass", **counts, stages=stages, add=add)
+                if stages or add
+                else []
+            )
             blocks.in_scratch[Level.ELEMENT].clear()
             for call in each.reductions:
                 blocks.in_scratch[Level.RESULT].update(map(call.with_part, range(call.parts)))
         return filled(
-            "layers",
+            "loops/layers",
             **counts,
             length=size(self.domain.length),
             block_rows=block_rows,
@@ -210,7 +214,7 @@ class _Sweeps:
     def _strips(self) -> list[str]:
         stages = self.blocks.stage_lines(self.stages)
         setup = self.blocks.setup({Level.ELEMENT: "shape.rows * widest", Level.RESULT: _BLOCK})
-        return filled("strips", **self._column_fields(), stages=stages, setup=setup)
+        return filled("loops/strips", **self._column_fields(), stages=stages, setup=setup)
 
     def _columns(self) -> list[str]:
         if self.frame.in_strips:
@@ -219,7 +223,7 @@ class _Sweeps:
         begun = [_for_strip(r.reducer, "reducer", k) for k, r, _, _ in ends]
         begun += [_for_strip(x.scanner, "scanner", k) for k, x in enumerate(self.blocks.scans)]
         return filled(
-            "columns",
+            "loops/columns",
             **self._column_fields(),
             begin_strips=[line for lines in begun for line in lines],
             element_stages=elements,

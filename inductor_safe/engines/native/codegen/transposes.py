@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inductor_safe.ir.expr import Load, walk
 from inductor_safe.ir.index import POSITION, Quotient
-from inductor_safe.ir.nest import Kernel, Sweep
+from inductor_safe.ir.nest import Kernel, LoopKind
 from inductor_safe.ir.sizes import Hints, Size, exact_quotient, hint, tidy
 
 _CACHE_LINE = 64
@@ -14,16 +14,16 @@ _SHORTEST_ROW = 16
 
 
 @dataclass(frozen=True)
-class Patches:
+class Transposed:
     rows: Size
     length: Size
     # These run down the patch in memory, so they are read by squares and turned.
     turned: tuple[Load, ...]
 
 
-def patches_for(kernel: Kernel, hints: Hints) -> Patches | None:
+def transposed_for(kernel: Kernel, hints: Hints) -> Transposed | None:
     """None unless a load takes each element of a row from another cache line."""
-    if kernel.domain.sweep != Sweep.FLAT:
+    if kernel.domain.sweep != LoopKind.FLAT:
         return None
     for load in walk(kernel.roots):
         if (
@@ -37,7 +37,7 @@ def patches_for(kernel: Kernel, hints: Hints) -> Patches | None:
                 # A load under a condition may be out of range elsewhere.
                 certain = walk(kernel.roots, lambda expr: expr.certain_args)
                 turned = (x for x in certain if isinstance(x, Load) and _runs_down(x, length))
-                return Patches(rows, length, tuple(turned))
+                return Transposed(rows, length, tuple(turned))
     return None
 
 

@@ -11,13 +11,13 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
+from inductor_safe.build import pages
 from inductor_safe.compat.core import HigherOrderOperator, OpOverload, PythonPrinter
-from inductor_safe.engines.native.codegen import pages
 from inductor_safe.engines.native.codegen.bindings import function_for
 from inductor_safe.engines.native.codegen.grains import most_on_one_thread
 from inductor_safe.engines.native.codegen.kernel import KernelSource, generate
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
-from inductor_safe.engines.native.lowering.reuse import IN_PLACE_TWINS
+from inductor_safe.engines.native.lowering.reuse import IN_PLACE_OPS
 from inductor_safe.engines.native.products.joining import Joined, joined_steps
 from inductor_safe.engines.native.products.passes import Pass
 from inductor_safe.engines.native.products.sites import Site
@@ -188,7 +188,7 @@ class _WrapperWriter:
         if result and node in self.plan.in_place:
             # The operand may be a view, and the result must not be one.
             memory = ", ".join([f"_restride({args[0]}, {self._place(result)}, 0)", *args[1:]])
-            twin = f"{self._op(node, IN_PLACE_TWINS[node.target])}({memory})"
+            twin = f"{self._op(node, IN_PLACE_OPS[node.target])}({memory})"
             return f"{twin} if {args[0]}.stride() == {self._sizes(result.strides)} else {call}"
         return call
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from inductor_safe.build.pages import embedding_gradient, in_huge_pages
 from inductor_safe.compat.core import empty_strided_cpu, get_mkldnn_enabled, reinterpret_tensor
 from inductor_safe.decisions import KernelDeclined, record
-from inductor_safe.engines.native.codegen.pages import embedding_gradient, in_huge_pages
 from inductor_safe.engines.native.products.sites import product_settings
 from inductor_safe.engines.running import view_or_copy
 

@@ -11,10 +11,10 @@ from torch.fx import Node
 
 from inductor_safe.engines.native.lowering.inlining import Inlining
 from inductor_safe.forms import Access
-from inductor_safe.ir.expr import Expr, Load, Spread, Tally, cost, may_decline, walk
+from inductor_safe.ir.expr import ColumnSum, Expr, Load, Spread, cost, may_decline, walk
 from inductor_safe.ir.index import Index
 from inductor_safe.ir.layout import Layout
-from inductor_safe.ir.nest import Domain, Level, Sweep, walk_levels
+from inductor_safe.ir.nest import Domain, Level, LoopKind, walk_levels
 from inductor_safe.selection import calls
 from inductor_safe.selection.writes import target_of
 
@@ -48,15 +48,15 @@ class Anchor:
     @functools.cached_property
     def goes_in_passes(self) -> bool:
         """Whether it goes through its operands several times, and computes them each time."""
-        is_layered = self.domain.sweep == Sweep.LAYERS
+        is_layered = self.domain.sweep == LoopKind.LAYERS
         return is_layered and any(isinstance(expr, Spread) for expr in walk([self.value]))
 
     @property
-    def is_tally(self) -> bool:
-        return isinstance(self.value, Tally)
+    def is_column_sum(self) -> bool:
+        return isinstance(self.value, ColumnSum)
 
     def level_in(self, domain: Domain) -> Level:
-        is_by_element = self.is_tally or self.layout.numel == domain.elements
+        is_by_element = self.is_column_sum or self.layout.numel == domain.elements
         return Level.ELEMENT if is_by_element else Level.RESULT
 
     def loads_in(self, domain: Domain) -> list[tuple[Level, Load]]:
@@ -125,7 +125,7 @@ def anchor_at(node: Node, inlining: Inlining) -> Anchor | None:
         op,
         layout,
         lowered.values[output],
-        lowered.domain or Domain(Sweep.FLAT, layout.numel),
+        lowered.domain or Domain(LoopKind.FLAT, layout.numel),
         inlining.tensors.root(target_of(op)) if is_write else None,
         frozenset(builder.members),
         tuple(builder.leaves),

@@ -13,7 +13,7 @@ from torch.fx import Node
 from inductor_safe.engines.native.lowering.anchors import Anchor
 from inductor_safe.engines.native.lowering.inlining import MOST_COST_PER_PASS
 from inductor_safe.ir.index import position_among
-from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Level, Sweep
+from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Level, LoopKind
 from inductor_safe.ir.sizes import Hints, hint
 from inductor_safe.selection.tensors import Tensors
 
@@ -150,7 +150,7 @@ class Segment:
         aliases = {leaf.name for leaf in leaves if storage in self.tensors.storages(leaf)}
         loads = (x for anchor in anchors for _, x in anchor.loads_in(domain) if x.buffer in aliases)
         return (
-            domain.sweep == Sweep.FLAT
+            domain.sweep == LoopKind.FLAT
             and aliases == {write.target.name}
             and all(load.index == write.index and not load.args for load in loads)
         )
@@ -171,20 +171,20 @@ def _common_domain(a: Domain, b: Domain) -> Domain | None:
     if a == b:
         return a
     for flat, reducing in ((a, b), (b, a)):
-        if flat.sweep == Sweep.FLAT != reducing.sweep:
+        if flat.sweep == LoopKind.FLAT != reducing.sweep:
             return reducing if flat.elements in (reducing.elements, reducing.results) else None
     return None
 
 
 def _holds_whole_results(domain: Domain, hints: Hints) -> bool:
     is_shallow = hint(domain.length, hints) <= DEEPEST_STRIP
-    return domain.sweep == Sweep.ROWS or (domain.sweep == Sweep.COLUMNS and is_shallow)
+    return domain.sweep == LoopKind.ROWS or (domain.sweep == LoopKind.COLUMNS and is_shallow)
 
 
 def _may_share(earlier: Anchor, later: Anchor, why: _After, domain: Domain, hints: Hints) -> bool:
     if why != _After.READS_VALUE:
         return why != _After.STRICTLY
-    if earlier.is_tally or (later.goes_in_passes and earlier.cost > MOST_COST_PER_PASS):
+    if earlier.is_column_sum or (later.goes_in_passes and earlier.cost > MOST_COST_PER_PASS):
         return False
     made_at = earlier.level_in(domain)
     for level, load in later.loads_in(domain):

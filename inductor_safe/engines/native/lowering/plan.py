@@ -20,9 +20,9 @@ from inductor_safe.ir.expr import Expr, Load, Spread
 from inductor_safe.ir.nest import Kernel, Level, Store, level_below, walk_levels
 from inductor_safe.selection import writes
 from inductor_safe.selection.choices import VariantFinder
+from inductor_safe.selection.functional_batch_norm import select_with_functional_batch_norm
 from inductor_safe.selection.preparation import prepared
 from inductor_safe.selection.tensors import Tensors
-from inductor_safe.selection.twins import select_with_twins
 
 
 @dataclass
@@ -59,7 +59,9 @@ def plan_graph(
     graph = prepared(original)
 
     def select() -> Inlining:
-        selection = select_with_twins(graph, find_variants, first_guess or candidates()[0])
+        selection = select_with_functional_batch_norm(
+            graph, find_variants, first_guess or candidates()[0]
+        )
         writes.forward_writes(graph, selection)
         return Inlining(graph, selection)
 

@@ -11,12 +11,12 @@ from inductor_safe.engines.native.lowering.anchors import Anchor
 from inductor_safe.engines.native.lowering.grouping import Group
 from inductor_safe.forms.table import aten
 from inductor_safe.ir.index import position_among
-from inductor_safe.ir.nest import Level, Sweep
+from inductor_safe.ir.nest import Level, LoopKind
 from inductor_safe.selection.choices import Selection
 from inductor_safe.selection.tensors import Tensors, is_aten, schema_of
 
 # Ops that are often left to ATen, where each shares one kernel with its in-place twin.
-IN_PLACE_TWINS = {
+IN_PLACE_OPS = {
     getattr(aten, name).default: getattr(aten, f"{name}_").default
     for name in (
         *("gelu", "mish", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
@@ -42,7 +42,7 @@ class Reuse:
         """The results that can take over the memory of an input, each with that input."""
         domain, leaves = group.domain, group.leaves
         may_decline = any(anchor.may_decline for anchor in group.anchors)
-        if domain.sweep not in (Sweep.FLAT, Sweep.ROWS) or may_decline:
+        if domain.sweep not in (LoopKind.FLAT, LoopKind.ROWS) or may_decline:
             return {}
         loads = [found for anchor in group.anchors for found in anchor.loads_in(domain)]
         in_step = (Level.ELEMENT, position_among(domain.elements), ())
@@ -55,7 +55,7 @@ class Reuse:
             and all((at, x.index, x.args) == in_step for at, x in loads if x.buffer == leaf.name)
         ]
         reuses = {}
-        for anchor in (anchor for anchor in results if not anchor.is_tally):
+        for anchor in (anchor for anchor in results if not anchor.is_column_sum):
             wanted = (anchor.layout.dtype, anchor.layout.numel, Level.ELEMENT)
             for leaf in spare:
                 layout = self.tensors.known_layout(leaf)
@@ -66,7 +66,7 @@ class Reuse:
         return reuses
 
     def can_run_in_place(self, call: Node) -> bool:
-        if call.target not in IN_PLACE_TWINS:
+        if call.target not in IN_PLACE_OPS:
             return False
         (operand,) = call.all_input_nodes
         layout, root = self.tensors.layout(call), self.tensors.root(operand)

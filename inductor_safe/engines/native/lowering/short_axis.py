@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from inductor_safe.ir.expr import Choose, Expr, IndexValue, Load, if_all_negative, walk
 from inductor_safe.ir.index import POSITION, AllNegative, Index, Quotient
-from inductor_safe.ir.nest import Domain, Kernel, Sweep
+from inductor_safe.ir.nest import Domain, Kernel, LoopKind
 from inductor_safe.ir.sizes import exact_quotient
 
 _LONGEST = 4
@@ -20,7 +20,7 @@ _BY_LANE_COST = 3
 
 
 def written_out(kernel: Kernel) -> Kernel:
-    if kernel.domain.sweep != Sweep.FLAT:
+    if kernel.domain.sweep != LoopKind.FLAT:
         return kernel
     parts = list(walk(kernel.roots))
     for length in range(2, _LONGEST + 1):
@@ -38,7 +38,7 @@ def written_out(kernel: Kernel) -> Kernel:
             )
             checks = tuple((level, copy[x]) for level, x in kernel.checks for copy in copies)
             return Kernel(
-                Domain(Sweep.FLAT, rows), kernel.inputs, kernel.outputs, (*stores,), checks
+                Domain(LoopKind.FLAT, rows), kernel.inputs, kernel.outputs, (*stores,), checks
             )
     return kernel
 

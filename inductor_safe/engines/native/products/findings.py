@@ -9,14 +9,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from inductor_safe import environment
-from inductor_safe.common.files import read_sealed, write_sealed
+from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.engines.native.products.launch import Method
 from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle
 from inductor_safe.engines.native.products.recipes import Recipe
 from inductor_safe.engines.native.products.summation import Order
 from inductor_safe.engines.native.products.tuning import Finding
+from inductor_safe.host import environment
 
 _FORMAT = 1
 # The libraries behind eager's products read these when they choose a kernel or a team.

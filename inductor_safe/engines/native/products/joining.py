@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from inductor_safe.engines.native.codegen.transposes import patches_for
+from inductor_safe.engines.native.codegen.transposes import transposed_for
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.products.passes import MOST_JOBS
 from inductor_safe.engines.native.products.spotting import Spotted, spot
 from inductor_safe.ir.expr import Load, walk
 from inductor_safe.ir.index import position_among
-from inductor_safe.ir.nest import Sweep
+from inductor_safe.ir.nest import LoopKind
 from inductor_safe.selection.tensors import Tensors
 
 
@@ -67,7 +67,7 @@ def _can_follow(step: KernelStep, joined: Joined, tensors: Tensors) -> bool:
     only the products have to be computed again.
     """
     kernel = step.kernel
-    if kernel.domain.sweep != Sweep.FLAT or kernel.checks or kernel.outputs:
+    if kernel.domain.sweep != LoopKind.FLAT or kernel.checks or kernel.outputs:
         return False
     names = {node.name for node in joined.products}
     if any(store.buffer not in names for store in kernel.stores):
@@ -83,5 +83,5 @@ def _can_follow(step: KernelStep, joined: Joined, tensors: Tensors) -> bool:
     return (
         all(load.index == in_step and not load.args for load in loads)
         and all(store.index == in_step for store in kernel.stores)
-        and patches_for(kernel, tensors.hints) is None
+        and transposed_for(kernel, tensors.hints) is None
     )

@@ -11,14 +11,14 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from inductor_safe import environment
+from inductor_safe.build.library import load_kernels
+from inductor_safe.build.templates import filled
 from inductor_safe.compat.kernels import memory_of_opaque
 from inductor_safe.engines.native.codegen.kernel import KernelSource
-from inductor_safe.engines.native.codegen.library import load_kernels
 from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
 from inductor_safe.engines.native.products.summation import Order, step_words
 from inductor_safe.engines.native.products.window_tables import tables
-from inductor_safe.engines.templates import filled
+from inductor_safe.host import environment
 from inductor_safe.ir.dtypes import CPP_TYPES, short_name
 
 # In the order of `Plan::Route`.
@@ -51,7 +51,9 @@ class Method:
 
 
 def _source(name: str, function: str) -> KernelSource:
-    return KernelSource(name, "\n".join(filled("product", name=name, function=function)), (), ())
+    return KernelSource(
+        name, "\n".join(filled("matmul/product", name=name, function=function)), (), ()
+    )
 
 
 def kernel_sources(dtype: torch.dtype) -> list[KernelSource]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inductor_safe.common.overlap import may_overlap
 from inductor_safe.ir.dtypes import short_name
+from inductor_safe.tensors.overlap import may_overlap
 
 ALIGNMENT = 64
 _FEWEST_16_BIT_TERMS = 16

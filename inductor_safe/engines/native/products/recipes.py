@@ -10,10 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inductor_safe import environment
-from inductor_safe.common.plain_eager import flushes_denormals
+from inductor_safe.build import pages
 from inductor_safe.compat import core, kernels
-from inductor_safe.engines.native.codegen import pages
 from inductor_safe.engines.native.products import frozen
 from inductor_safe.engines.native.products.launch import (
     KernelPlan,
@@ -25,6 +23,8 @@ from inductor_safe.engines.native.products.launch import (
 )
 from inductor_safe.engines.native.products.problems import Placement, Problem, Rectangle
 from inductor_safe.engines.native.products.summation import Order
+from inductor_safe.host import environment
+from inductor_safe.host.plain_eager import flushes_denormals
 
 # Takes `left`, `right`, the bias and the tensor that owns frozen weights. None declines the call.
 Runner = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor | None]

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_safe import environment
+from inductor_safe.build import pages
 from inductor_safe.compat import core, kernels
 from inductor_safe.decisions import Op, ProductChoice, record
-from inductor_safe.engines.native.codegen import pages
 from inductor_safe.engines.native.products import tuner
 from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.problems import (
@@ -23,6 +22,7 @@ from inductor_safe.engines.native.products.problems import (
     by_aten,
 )
 from inductor_safe.engines.native.products.recipes import Runner, runner
+from inductor_safe.host import environment
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 MOST_KEYS = 1024

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from inductor_safe import environment
 from inductor_safe.decisions import Op
 from inductor_safe.engines.native.products.problems import Window
 from inductor_safe.engines.native.products.sites import Site
 from inductor_safe.engines.native.products.tuner import is_worth_tuning
 from inductor_safe.forms.table import aten
+from inductor_safe.host import environment
 from inductor_safe.ir.sizes import hint
 from inductor_safe.selection.tensors import Tensors, schema_of
 

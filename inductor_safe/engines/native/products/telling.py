@@ -17,8 +17,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from inductor_safe import environment
 from inductor_safe.engines.native.products.problems import Geometry, Placement, Problem
+from inductor_safe.host import environment
 
 # `left` repeats this many different rows. It is a prime, so that it falls in step with no tile.
 _PATTERNS = 13

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from inductor_safe import environment
-from inductor_safe.common.plain_eager import flushes_denormals, plain_eager
 from inductor_safe.decisions import log
 from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.problems import Placement, Problem
 from inductor_safe.engines.native.products.tuning import Finding, Pausing, tune
+from inductor_safe.host import environment
+from inductor_safe.host.plain_eager import flushes_denormals, plain_eager
 
 # Below both, looking a recipe up costs about as much as a kernel could gain.
 _FEWEST_MULTIPLICATIONS, _FEWEST_WEIGHTS = 2**20, 2**16

@@ -15,7 +15,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from inductor_safe.common import bits
 from inductor_safe.engines.native.products import frozen, summation
 from inductor_safe.engines.native.products.launch import (
     KernelPlan,
@@ -29,6 +28,7 @@ from inductor_safe.engines.native.products.problems import Placement, Problem, R
 from inductor_safe.engines.native.products.recipes import Recipe, Runner, candidates, runner
 from inductor_safe.engines.native.products.summation import Order
 from inductor_safe.engines.native.products.telling import Operands, Telling
+from inductor_safe.tensors import bits
 
 T = TypeVar("T")
 Pausing = Generator[None, None, T]

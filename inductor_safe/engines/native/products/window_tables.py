@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.engines.native.products.problems import SPARE_PLACES, Problem, Window
+from inductor_safe.host.plain_eager import plain_eager
 
 
 def tables(problem: Problem, lanes: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from inductor_safe.engines.native.codegen import pages
+from inductor_safe.build import pages
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import Fused, values
 

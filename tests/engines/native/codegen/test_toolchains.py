@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_safe import environment
+from inductor_safe.build import library, toolchain
 from inductor_safe.decisions import KernelDeclined, listening
-from inductor_safe.engines.native.codegen import library, toolchain
+from inductor_safe.host import environment
 from tests.fusing import Fused, fused
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's flags")
@@ -83,8 +83,11 @@ def test_clang(monkeypatch):
 
 @pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
 def test_the_headers_refuse_fast_math(flag):
-    assert compile_only('#include "kernel.h"').returncode == 0
-    assert "must not be built with fast math" in compile_only('#include "kernel.h"', flag).stderr
+    assert compile_only('#include "runtime/kernel.h"').returncode == 0
+    assert (
+        "must not be built with fast math"
+        in compile_only('#include "runtime/kernel.h"', flag).stderr
+    )
 
 
 def test_with_no_mkl_symbols_its_ops_are_atens(monkeypatch, tmp_path):

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from inductor_safe.common.plain_eager import plain_eager
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.engines.native.codegen.program import build_program
 from inductor_safe.engines.native.lowering.plan import plan_graph
-from inductor_safe.engines.native.lowering.reuse import IN_PLACE_TWINS
+from inductor_safe.engines.native.lowering.reuse import IN_PLACE_OPS
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.dtypes import FLOATS, short_name
 from inductor_safe.selfcheck.samples import sample
 from inductor_safe.testing import assert_same_bits
@@ -37,7 +37,7 @@ def test_each_twin_gives_the_bits_of_its_op(dtype):
     values = sample("hard", dtype, 77 * 1001, 0)
     for count in (1, 3):
         for x in (values, values[:37], values.view(77, -1).t()):
-            for op, twin in IN_PLACE_TWINS.items():
+            for op, twin in IN_PLACE_OPS.items():
                 with threads(count):
                     assert_same_bits(twin(x.clone()), op(x))
 

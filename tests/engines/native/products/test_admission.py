@@ -13,9 +13,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from inductor_safe import environment
-from inductor_safe.common.bits import same_bits
-from inductor_safe.engines.native.codegen import toolchain
+from inductor_safe.build import toolchain
 from inductor_safe.engines.native.products import launch, summation, tuning
 from inductor_safe.engines.native.products.launch import Method
 from inductor_safe.engines.native.products.problems import (
@@ -28,6 +26,8 @@ from inductor_safe.engines.native.products.problems import (
 from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
 from inductor_safe.engines.native.products.summation import FROM_MINUS_ZERO, Order
 from inductor_safe.engines.native.products.telling import Telling
+from inductor_safe.host import environment
+from inductor_safe.tensors.bits import same_bits
 from tests.engines.native.products.planting import plant_eager
 from tools import sweep_products
 from tools.sweep_products import finished, operands

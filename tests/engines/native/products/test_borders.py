@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from inductor_safe import environment
 from inductor_safe.engines.native.products import tuning
 from inductor_safe.engines.native.products.launch import Method
 from inductor_safe.engines.native.products.problems import Placement, Problem, Window, by_aten
 from inductor_safe.engines.native.products.recipes import Recipe, runner
 from inductor_safe.engines.native.products.summation import Order
+from inductor_safe.host import environment
 from tests.engines.native.products.planting import plant_eager
 from tools.sweep_products import finished
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from inductor_safe import environment
 from inductor_safe.decisions import KernelDeclined, listening
 from inductor_safe.engines.native.products import passes, tuning
 from inductor_safe.engines.native.products.recipes import OwnKernels
+from inductor_safe.host import environment
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import threads
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from inductor_safe import environment, explain
+from inductor_safe import explain
 from inductor_safe.decisions import ProductChoice, listening
 from inductor_safe.engines.native.products import findings, frozen, tuner, tuning
 from inductor_safe.engines.native.products.recipes import can_pack_linear
+from inductor_safe.host import environment
 from inductor_safe.testing import assert_same_bits
 from tests.fusing import threads
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from inductor_safe import environment
 from inductor_safe.engines.native.products import frozen, tuning
 from inductor_safe.engines.native.products.launch import Method
 from inductor_safe.engines.native.products.problems import Placement, Problem
 from inductor_safe.engines.native.products.recipes import Recipe
 from inductor_safe.engines.native.products.summation import Order
+from inductor_safe.host import environment
 from tools.sweep_products import finished
 
 pytestmark = pytest.mark.skipif(environment.register_bytes() < 32, reason="the kernels need AVX2")

@@ -1,7 +1,0 @@
-// Precompiled for a kernel that is a Python module: the prefix, and what Inductor's binding uses.
-#pragma once
-
-#include "inductor_prefix.h"
-
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>

@@ -1,6 +1,0 @@
-// Precompiled for Inductor's C++ wrapper under torch.compile.
-#pragma once
-
-#include <torch/csrc/inductor/cpp_wrapper/cpu.h>
-
-#include "dispatcher_calls.h"

@@ -1,0 +1,11 @@
+// Everything that a generated kernel may name.
+#pragma once
+
+#include "runtime/binding.h"
+#include "reduce/gradient_sums.h"
+#include "reduce/moments.h"
+#include "math/onednn.h"
+#include "simd/transposed.h"
+#include "runtime/runs.h"
+#include "reduce/scans.h"
+#include "reduce/variance.h"

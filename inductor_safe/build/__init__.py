@@ -1,0 +1,1 @@
+"""Turns C++ into loaded functions."""

@@ -1,0 +1,1 @@
+"""The folder in which programs, kernels and verdicts are kept between processes."""

@@ -1,1 +1,0 @@
-"""What every other part needs: bits, torch's ambient state, graphs and files."""

@@ -1,0 +1,1 @@
+"""Joins compiled programs to autograd."""

@@ -1,0 +1,269 @@
+"""A compiled graph as one autograd node that gives the gradients of eager's many.
+
+Which gradients arrive, and with which strides, is known only when the backward pass starts. Both
+change the result, so each combination gets a backward program of its own. A backward pass that
+needs eager's own nodes gets them from a `repetition`, and the graph runs eagerly from then on.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_safe.capture.plans import BackwardRequest, Incoming, Request
+from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.capture.signature import Guard, Values
+from inductor_safe.compat.core import (
+    DisableAutocast,
+    get_current_graph_task_keep_graph,
+    has_storage,
+    top_saved_tensors_default_hooks,
+)
+from inductor_safe.decisions import EagerGraph
+from inductor_safe.execution.autograd.limits import AutogradLimits
+from inductor_safe.execution.autograd.output_hooks import OutputHooks
+from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, Repetition, Start
+from inductor_safe.execution.autograd.saving import Saved, SavedByNode, is_in_checkpoint
+from inductor_safe.execution.autograd.second_order import Differentiated
+from inductor_safe.execution.building import Builder, BuiltBackward, BuiltForward
+from inductor_safe.execution.specialization import Specialization
+from inductor_safe.fallback.inspection import BackwardCall
+from inductor_safe.host.ambient import Autocast
+
+MOST_BACKWARD_PROGRAMS = 32
+_MOST_COPIED_INPUTS = 2
+
+_NOT_PLAIN = "its backward pass is batched, given a subclass, or run in anomaly mode"
+_DIFFERENTIATED = "its backward pass is differentiated"
+_WATCHED = "the gradient of an output that feeds another is watched"
+_MIXED = "autocast casts a weight that it also uses twice as it is"
+_SEPARATE = "its outputs have separate backward passes"
+
+
+class TrainingSpecialization(Specialization):
+    def __init__(self, builder: Builder, request: Request, built: BuiltForward) -> None:
+        super().__init__(builder, request, built)
+        plan, specs = self.plan, builder.signature.inputs
+        # A repeated forward pass casts weights itself, and needs edges to them.
+        self.edges = plan.edges + tuple(self.cast_weights)
+        only_read = [i for i in self._tensors if i not in plan.written]
+        constant = [i for i in only_read if not getattr(specs[i], "requires_grad", False)]
+        copied, eager = constant[:_MOST_COPIED_INPUTS], builder.fallback.eager
+        self.forward = ForwardPass(plan, request, len(specs), eager, self.edges, only_read, copied)
+        self.limits = AutogradLimits(builder.graph)
+        self._has_output_hooks = any(root.follows for root in plan.roots)
+        self._programs: dict[BackwardRequest, list[tuple[Guard, BuiltBackward]]] = {}
+        self._settled_programs: set[int] = set()
+        self._lock = threading.RLock()
+        self._refusal: EagerGraph | None = None  # once set, nothing more is compiled
+        # The addend from a cast would come last, whatever its place in eager.
+        is_mixed = any(plan.edges.count(weight) > 1 for weight in self.cast_weights)
+        self._needs_eagers_nodes = _MIXED if is_mixed else None
+
+    def why_eager(self, args: Sequence[Any]) -> str | None:
+        # A hook may compress what it is given, and eager saves other tensors than a graph does.
+        hooks = top_saved_tensors_default_hooks(False)
+        if hooks is not None and not _keeps_values(hooks[0]):
+            return "in some calls a saved-tensor hook may change what it saves"
+        # A checkpoint must save the same things when it repeats the call.
+        if self._needs_eagers_nodes and (hooks is None or self._needs_eagers_nodes is _MIXED):
+            return self._needs_eagers_nodes
+        if hooks is None and torch.is_anomaly_enabled():
+            return "in some calls anomaly detection is on"
+        return super().why_eager(args)
+
+    def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:
+        if not torch.is_grad_enabled():  # The graph itself turns gradients on.
+            with torch.enable_grad():
+                return self.results(inputs, values)
+        output_hooks = (
+            OutputHooks(self.plan.roots, _repeat_for_watcher) if self._has_output_hooks else None
+        )
+        results = CompiledRegion.apply(
+            (self, inputs, values, output_hooks), *[inputs[i] for i in self.edges]
+        )
+        if output_hooks:
+            output_hooks.put_on(results := list(results))
+        return results
+
+    def program_for(self, gradients: Gradients, values: Values) -> BuiltBackward | None:
+        pairs = zip(gradients, self.plan.symbolic_roots, strict=True)
+        incoming = [None if g is None else Incoming.of(g, symbolic) for g, symbolic in pairs]
+        wanted = BackwardRequest.of(incoming, Autocast.current())
+        with self._lock:
+            for guard, program in self._programs.get(wanted, ()):
+                if guard.holds(values):
+                    return program
+            if self._refusal:
+                return None
+            try:
+                if sum(map(len, self._programs.values())) == MOST_BACKWARD_PROGRAMS:
+                    raise Untraceable(
+                        f"it needed more than {MOST_BACKWARD_PROGRAMS} backward traces"
+                    )
+                request = replace(self.request, values=values)
+                guard, program = self.builder.backward(request, self.built, wanted)
+            except Exception as error:
+                self._refusal = self.builder.why_eager(error)
+                return None
+            self._programs.setdefault(wanted, []).append((guard, program))
+            return program
+
+    def repeat(self, start: Start, why: str) -> Repetition | None:
+        """None if an input has been overwritten."""
+        self.builder.fallback.announce(self._refusal or Untraceable(why).decision)
+        if why in (_DIFFERENTIATED, _WATCHED):
+            self._needs_eagers_nodes = why
+        inputs = start.arguments()
+        if inputs is None or start.lacks_old_values:
+            self.limits.tell_of_overwritten_input(why)
+        if inputs is None:
+            return None
+        return Repetition(self.forward, inputs, start.generator, attached=torch.is_grad_enabled())
+
+    def run_backward(self, built: BuiltBackward, saved: Saved, gradients: list[Any]) -> Gradients:
+        """It empties `saved` and `gradients`, so that each tensor is freed after its last use."""
+        is_new = id(built) not in self._settled_programs
+        if is_new and (right := self._inspect(built, saved.start, gradients)) is not None:
+            return right
+        lacks_some = is_new and any(gradient is None for gradient in gradients)
+        inputs = saved.start.inputs if lacks_some and saved.start else None
+        operands = [*saved.others, *saved.tensors, *[g for g in gradients if g is not None]]
+        saved.clear()
+        gradients.clear()
+        with DisableAutocast():
+            addends = built.program(operands)
+        if inputs:
+            self.limits.look_for_idle_inputs(inputs, self.plan.edges, addends)
+        return [*addends, *[None] * len(self.cast_weights)]
+
+    def _inspect(
+        self, built: BuiltBackward, start: Start | None, gradients: Gradients
+    ) -> Gradients | None:
+        """The right addends, if the run-time check finds that the program's would be wrong."""
+
+        def call() -> BackwardCall | None:
+            inputs = None if start is None or start.lacks_old_values else start.arguments()
+            if start is None or inputs is None:
+                return None
+            pairs = zip(self.plan.roots, gradients, strict=True)
+            return BackwardCall(
+                inputs[: len(self.builder.signature.inputs)],
+                self.request.ambient,
+                start.generator,
+                {root.output: gradient for root, gradient in pairs if gradient is not None},
+                frozenset(root.output for root in self.plan.roots if root.is_base),
+            )
+
+        inspector = self.builder.inspector
+        outcome = inspector.before_backward(call) if inspector else None
+        if outcome is None or outcome.is_settled:
+            self._settled_programs.add(id(built))
+        if outcome is None or outcome.instead is None:
+            return None
+        remaining = dict(outcome.instead)  # An input's first edge carries its whole gradient.
+        return [remaining.pop(owner, None) for owner in self.edges]
+
+
+class CompiledRegion(torch.autograd.Function):
+    # The gradients arrive in a list, so that each can be freed after its last use, as in eager.
+    boxed_grads_call = True
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *edges: Tensor) -> Any:
+        specialization, inputs, values, ctx.output_hooks = call
+        plan = specialization.plan
+        start = Start(specialization.forward, inputs)
+        if is_in_checkpoint():  # It must not see what the program's eager calls save.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                produced = specialization.run_program(inputs, values)
+        else:
+            produced = specialization.run_program(inputs, values)
+        results = list(produced[: plan.result_count])
+        first_tensor = len(produced) - plan.saved_tensor_count
+        others, tensors = produced[plan.result_count : first_tensor], produced[first_tensor:]
+        ctx.roots, ctx.differentiated = plan.roots, None
+        saved = Saved(specialization, specialization.forward, values, start, others, tensors)
+        ctx.saving = SavedByNode(ctx, saved)
+        constant = dict(enumerate(results))
+        for root in plan.roots:
+            result = constant.pop(root.result)
+            results[root.result] = result if root.stays_a_view else result.detach()
+        ctx.mark_non_differentiable(*[v for v in constant.values() if isinstance(v, Tensor)])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, arrived: list[Tensor | None]) -> Any:
+        gradients = [arrived[root.result] for root in ctx.roots]
+        arrived.clear()
+        if all(gradient is None for gradient in gradients):
+            return (None,) * (1 + len(ctx.next_functions))
+        return None, *_backward(ctx, gradients)
+
+
+def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
+    saving: SavedByNode = ctx.saving
+    saved = saving.load(ctx, gradients)
+    specialization = saved.specialization
+    watched = ctx.output_hooks and ctx.output_hooks.repetition()
+    if ctx.output_hooks:
+        ctx.output_hooks.finish()
+    is_handed_over = not watched and ctx.differentiated and ctx.differentiated.takes_over(gradients)
+    is_plain = not (watched or is_handed_over or torch.is_grad_enabled()) and all(
+        gradient is None or _is_plain(gradient) for gradient in gradients
+    )
+    if is_plain and torch.is_anomaly_enabled() and saved.start and saved.start.arguments():
+        is_plain = False
+    built = specialization.program_for(gradients, saved.values) if is_plain else None
+    is_complete = saving.unpack(ctx, saved, built)
+    if not get_current_graph_task_keep_graph():
+        saving.release(ctx, saved, gradients, built)
+        ctx.differentiated = ctx.differentiated if torch.is_grad_enabled() else None
+    else:
+        saving.forget_recomputed()
+    if built and is_complete:
+        return specialization.run_backward(built, saved, gradients)
+    if is_handed_over:
+        return [None] * len(specialization.edges)
+    if watched:
+        return watched.addends(gradients, are_whole=True)
+    if not torch.is_grad_enabled():
+        return _repeated(saved, _SEPARATE if built else _NOT_PLAIN).addends(gradients)
+    ctx.differentiated = ctx.differentiated or Differentiated(
+        ctx, _repeated(saved, _DIFFERENTIATED)
+    )
+    addends = ctx.differentiated.addends(gradients)
+    specialization.limits.tell_of_second_derivatives(is_in_order=ctx.differentiated.is_in_order)
+    return addends
+
+
+def _repeated(saved: Saved, why: str) -> Repetition:
+    if saved.start is None or not (repetition := saved.specialization.repeat(saved.start, why)):
+        raise RuntimeError(
+            "this backward pass has to repeat a compiled forward pass eagerly, and one of "
+            "its inputs has since been modified by an inplace operation"
+        )
+    return repetition
+
+
+def _repeat_for_watcher(ctx: Any) -> Repetition | None:
+    saved = ctx.saving.load(ctx, ())
+    if torch.is_grad_enabled():
+        saved.specialization.limits.tell_of_second_derivatives(is_in_order=False)
+    return saved.start and saved.specialization.repeat(saved.start, _WATCHED)
+
+
+def _keeps_values(pack: Any) -> bool:
+    home = getattr(pack, "__module__", None)
+    return pack is Tensor.detach or home in ("torch.utils.checkpoint", "torch.autograd.graph")
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    return type(gradient) is Tensor and gradient.layout == torch.strided and has_storage(gradient)

@@ -1,0 +1,1 @@
+"""Leaves a graph to eager, and says why."""
