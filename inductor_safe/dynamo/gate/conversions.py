@@ -16,8 +16,8 @@ from inductor_safe.compat.dynamo import (
     UserDefinedObjectVariable,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.constructs.lookups import guard_classes
 from inductor_safe.dynamo.guarding import function_of, is_programs, type_of
+from inductor_safe.dynamo.guards.lookups import guard_classes
 from inductor_safe.dynamo.patching import before, if_present
 from inductor_safe.dynamo.remedies import leave_to_python
 

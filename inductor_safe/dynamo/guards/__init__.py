@@ -1,0 +1,10 @@
+"""Guards that Dynamo lacks, and the variants of a function that they pick between."""
+
+from inductor_safe.dynamo.guards import (  # noqa: F401
+    containers,
+    identity,
+    lookups,
+    other_backends,
+    python_numbers,
+    stateful_objects,
+)

@@ -1,0 +1,11 @@
+"""Where traced torch code would behave otherwise than eager torch code."""
+
+from inductor_safe.dynamo.torch_semantics import (  # noqa: F401
+    custom_functions,
+    exceptions,
+    optimizers,
+    questions,
+    regions,
+    rewrites,
+    tensor_objects,
+)
