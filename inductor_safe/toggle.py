@@ -9,6 +9,8 @@ from typing import Any
 
 # ATen has read few of its variables by the end of `import torch`.
 ENVIRONMENT_AT_IMPORT = dict(os.environ)
+# How `inductor-safe diff` reaches the interpreters that a program starts.
+JOURNAL = "_INDUCTOR_SAFE_JOURNAL"
 
 
 def autoload() -> None:
@@ -20,6 +22,14 @@ def autoload() -> None:
         # A value that is not valid leads to our backend too, which reports it.
         if not settings.switched_off():
             reroute(lambda backend: "inductor_safe" if is_stock(backend) else backend)
+    if orders := os.environ.get(JOURNAL):
+        reroute(functools.partial(_choose_as_worker, orders))
+
+
+def _choose_as_worker(orders: str, backend: Any) -> Any:
+    from inductor_safe.verification.runs.child import join_run
+
+    return join_run(orders)(backend)
 
 
 def _announce_cache_artifacts() -> None:

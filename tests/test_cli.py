@@ -40,6 +40,8 @@ def test_a_program_runs_as_main_with_its_own_arguments(script, capsys):
         "arguments ['--json', '-m', 'x']",
         "",
         "Backend inductor_safe agrees with eager, bit for bit (1 graph).",
+        "  Only the graphs of this process were judged. To compare the Python around them too, "
+        "--whole-run runs the program again.",
     ]
     assert torch.compile is original
 
@@ -118,7 +120,7 @@ def test_pytest_runs_as_a_module(script, tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 passed" in done.stdout
-    assert done.stdout.endswith("Backend aot_eager agrees with eager, bit for bit (1 graph).\n")
+    assert "Backend aot_eager agrees with eager, bit for bit (1 graph).\n" in done.stdout
 
 
 TRAINING = """
@@ -150,7 +152,7 @@ def test_diff_names_the_first_call_that_parts(script, tmp_path, capsys):
 
 def test_check_fails_a_program_whose_graphs_agree_and_whose_functions_do_not(script, capsys):
     assert main(["check", "--backend", "eager", "--graphs-only", script(LATE_HOOK)]) == 0
-    assert main(["check", "--backend", "eager", script(LATE_HOOK)]) == 1
+    assert main(["check", "--backend", "eager", "--whole-run", script(LATE_HOOK)]) == 1
     assert "No graph differs on its own" in capsys.readouterr().out
 
 
@@ -168,8 +170,23 @@ def test_diff_says_when_it_cannot_tell(script, capsys, text, message):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("sys.stdout.close()", 0), ("import os; os._exit(3)", 2), ("raise GeneratorExit", 2)],
+    [
+        ("sys.stdout.close()", 0),
+        ("import io; sys.stdout = io.TextIOWrapper(sys.stdout.buffer)", 0),
+        ("import io; sys.stdout = io.TextIOWrapper(sys.stdout.detach())", 0),
+        ("sys.stdout = open(1, 'w')", 0),
+        ("import os; os._exit(3)", 2),
+        ("raise GeneratorExit", 2),
+    ],
 )
-def test_the_status_is_the_verdict_however_the_program_ends(script, ending, status):
+def test_the_status_is_the_verdict_however_the_program_ends(script, capfd, ending, status):
     words = ["check", "--backend", "eager", "--graphs-only", script(f"{PROGRAM}    {ending}")]
     assert main(words) == status
+    assert "Backend eager" in capfd.readouterr().out
+
+
+def test_check_runs_the_program_once(script, tmp_path):
+    log = tmp_path / "runs"
+    program = script(f"{PROGRAM}    print('ran', file=open({str(log)!r}, 'a'), flush=True)")
+    assert main(["check", "--backend", "eager", program]) == 0
+    assert log.read_text() == "ran\n"

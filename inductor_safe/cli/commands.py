@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from inductor_safe import settings
 from inductor_safe.cache import cache_folder
@@ -25,12 +25,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser(
         "check",
-        help="run a program, and compare its graphs and its compiled functions with eager",
-        usage=f"%(prog)s [--graphs-only] {_PROGRAM_USAGE}",
+        help="run a program once, and compare each of its graphs with eager",
+        usage=f"%(prog)s [--graphs-only | --whole-run] {_PROGRAM_USAGE}",
         epilog="Exit status: 0 if all agree, 1 on a difference, 2 if nothing can be said.",
     )
-    check.add_argument(
-        "--graphs-only", action="store_true", help="run the program once, and compare only graphs"
+    extent = check.add_mutually_exclusive_group()
+    extent.add_argument(
+        "--graphs-only", action="store_true", help="compare only graphs, which is the default"
+    )
+    extent.add_argument(
+        "--whole-run",
+        action="store_true",
+        help="compare the compiled functions too, which runs the program up to twice more",
     )
     diff = commands.add_parser(
         "diff",
@@ -108,7 +114,7 @@ def _compare(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         if arguments.command == "diff":
             report = diff_program(script, arguments.backend)
         else:
-            report = check_program(script, arguments.backend, graphs_only=arguments.graphs_only)
+            report = check_program(script, arguments.backend, whole_run=arguments.whole_run)
     print(f"\n{report}", flush=True)
     if json_file:
         try:
@@ -119,22 +125,38 @@ def _compare(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
 
 
 class _Unclosable:
-    def __init__(self, stream: TextIO) -> None:
+    """A stream that outlives `close`, and any wrapper that the program puts around its buffer."""
+
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, "flush" if name == "close" else name)
 
+    @property
+    def buffer(self) -> _Unclosable:
+        return _Unclosable(self._stream.buffer)
+
+    def detach(self) -> _Unclosable:
+        self._stream.flush()
+        return self.buffer
+
 
 @contextlib.contextmanager
 def _lasting_output() -> Iterator[None]:
     """The program may close or replace its standard streams, and the verdict still needs them."""
-    streams = sys.stdout, sys.stderr
+    streams, copies = (sys.stdout, sys.stderr), {number: os.dup(number) for number in (1, 2)}
     sys.stdout, sys.stderr = map(_Unclosable, streams)
     try:
         yield
     finally:
+        for stream in (sys.stdout, sys.stderr, *streams):
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # None, or closed
+                stream.flush()
         sys.stdout, sys.stderr = streams
+        for number, copy in copies.items():
+            os.dup2(copy, number)
+            os.close(copy)
 
 
 def _why_unwritable(file: Path, script: str | None) -> str | None:

@@ -122,6 +122,7 @@ with required_of_torch():
     debug_get_cache_entry_list = eval_frame._debug_get_cache_entry_list
     foreach_lerp_, foreach_pow = torch._foreach_lerp_, torch._foreach_pow
     nonrecursive_disable_code = decorators._nonrecursive_disable_wrapper_code
+    OptimizeContext = eval_frame.OptimizeContext
     OptimizedModule = eval_frame.OptimizedModule
     shape_as_tensor = torch._shape_as_tensor
     mark_static_address = torch._dynamo.mark_static_address

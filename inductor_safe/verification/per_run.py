@@ -16,21 +16,27 @@ from inductor_safe.verification.runs.divergence import first_divergence, why_unr
 from inductor_safe.verification.runs.journal import Journal, seed_everything
 from inductor_safe.verification.runs.launching import UserProgram, is_replaced
 
+_ONLY_GRAPHS = (
+    "Only the graphs of this process were judged. To compare the Python around them too, "
+    "--whole-run runs the program again."
+)
 
-def check_program(script: UserProgram, backend: str, *, graphs_only: bool = False) -> Report:
+
+def check_program(script: UserProgram, backend: str, *, whole_run: bool = False) -> Report:
     """`backend` replaces Inductor and this backend. Any other that the program names is kept.
 
-    If every graph agrees, the program runs once more, uncompiled, to compare its functions too.
+    With `whole_run`, a program whose graphs agree runs again, uncompiled, to compare its functions.
     """
-    if graphs_only:
-        return _check_graphs(script, backend, contextlib.nullcontext())
+    if not whole_run:
+        report = _check_graphs(script, backend, contextlib.nullcontext())
+        return dataclasses.replace(report, notes=(_ONLY_GRAPHS,)) if report.ok else report
     with tempfile.TemporaryDirectory(prefix="inductor-safe-") as folder:
         launcher, compiled = (
             Launcher(script, Path(folder)),
             FinishedRun(Path(folder, "first"), None),
         )
         seed_everything()
-        report = _check_graphs(script, backend, Journal(compiled.journal, compiles=True).kept())
+        report = _check_graphs(script, backend, Journal(compiled.journal, backend).kept())
         return _with_functions(report, launcher, compiled) if report.ok else report
 
 

@@ -1,18 +1,27 @@
-"""Programs keep working, and stored data keeps opening. `stored/` was written by 13ea819."""
+"""Programs keep working, and stored data keeps opening.
+
+13ea819 wrote the report and the repro in `stored/`, and e4f7997 the package and `diff.json`.
+"""
 
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
+import inductor_safe
+from inductor_safe.deployment import provenance
+from inductor_safe.errors import PackageError
 from inductor_safe.tensors.bits import same_bits
 from inductor_safe.verification.reports import repro_script
+from tests.released.later_program import Scorer, rows
 
 HERE = Path(__file__).parent
 STORED = HERE / "stored"
@@ -26,17 +35,42 @@ def fields(value, path=""):
     return {k: v for key, item in items for k, v in fields(item, f"{path}/{key}").items()}
 
 
-def test_a_released_program_runs_and_its_report_keeps_every_field(tmp_path):
+@pytest.mark.parametrize(
+    ("program", "report", "count"),
+    [("program.py", "report.json", 30), ("later_program.py", "diff.json", 15)],
+)
+def test_a_released_program_runs_and_its_report_keeps_every_field(tmp_path, program, report, count):
     variables = {k: v for k, v in os.environ.items() if not k.startswith("INDUCTOR_SAFE")}
-    command = [sys.executable, HERE / "program.py", tmp_path]
+    command = [sys.executable, HERE / program, tmp_path]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    then, now = (fields(json.loads((f / "report.json").read_text())) for f in (STORED, tmp_path))
+    then, now = (fields(json.loads((f / report).read_text())) for f in (STORED, tmp_path))
     assert then["/version"] == 1
     lasting = [path for path in then if not path.endswith(("/file", "/line", "/torch", "/version"))]
-    assert len(lasting) > 30
+    assert len(lasting) > count
     assert {path: now[path] for path in lasting} == {path: then[path] for path in lasting}
     assert then.keys() <= now.keys()
+
+
+def test_a_released_package_opens_wherever_it_did():
+    """It was built beside torch 2.13.0+cpu, on x86 with AVX-512 and oneDNN's bfloat16."""
+    try:
+        loaded = inductor_safe.aoti_load_package(STORED / "scorer.pt2")
+    except PackageError as error:
+        facts = re.findall(r"\n  (.+?): built for", str(error))
+        assert facts and set(facts) <= stored_facts().keys(), error
+        assert any(provenance.facts()[fact] != stored_facts()[fact] for fact in facts)
+        return
+    for x in (rows(1), rows(8), rows(301)):
+        assert same_bits(loaded(x, shift=0.5), Scorer()(x, shift=0.5))
+    with pytest.raises(PackageError, match=r"exported for shift=0\.5"):
+        loaded(x, shift=1.5)
+
+
+def stored_facts():
+    with zipfile.ZipFile(STORED / "scorer.pt2") as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("wrapper_metadata.json"))
+        return json.loads(json.loads(archive.read(name))["inductor_safe"])["facts"]
 
 
 @pytest.mark.quick

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 import random
 import sys
 import sysconfig
@@ -20,7 +21,8 @@ from inductor_safe.tensors.bits import inner_tensors, same_bits
 from inductor_safe.verification.replay.effects import bytes_of, is_plain, storage_key
 from inductor_safe.verification.values.nesting import attributes
 
-_INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
@@ -89,7 +91,7 @@ def _function_neighbours(function: types.FunctionType) -> Iterator[tuple[str, An
 
 def _globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str]]:
     """The globals that the user's own code names, those of the user's other modules included."""
-    if function.__code__.co_filename.startswith(_INSTALLED):
+    if _is_installed(function.__code__.co_filename):
         return []
     names, space = sorted(_names(function.__code__)), function.__globals__
     modules = [space[n] for n in names if isinstance(space.get(n), types.ModuleType)]
@@ -108,7 +110,15 @@ def _is_users(module: types.ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
     file = vars(module).get("__file__")
-    return bool(file) and not str(file).startswith(_INSTALLED)
+    return bool(file) and not _is_installed(str(file))
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    """Packages may come from several folders: the user's own, the system's, or a `.pth` file's."""
+    is_in_torch = file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
+    is_in_package = not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
+    return is_in_torch or is_in_package or file.startswith(_STANDARD_LIBRARY)
 
 
 def _is_open(value: Any) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from inductor_safe import decisions, toggle
 from inductor_safe.compat.dynamo import utils
@@ -18,6 +20,8 @@ from inductor_safe.verification.runs.journal import Journal, seed_everything
 from inductor_safe.verification.runs.launching import UserProgram, is_replaced
 
 _SECONDS_BETWEEN_NEWS = 5
+
+_until_exit = contextlib.ExitStack()
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Launcher:
             child = subprocess.Popen(
                 [sys.executable, "-m", __name__, json.dumps(orders)],
                 cwd=self.start_in,
-                env={"PYTHONHASHSEED": "0", **self.variables},
+                env={"PYTHONHASHSEED": "0", **self.variables, toggle.JOURNAL: ""},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -70,11 +74,19 @@ def _ends_soon(child: subprocess.Popen[bytes]) -> bool:
     return child.returncode is not None
 
 
+@functools.cache
+def join_run(orders: str) -> Callable[[Any], Any]:
+    """Journal an interpreter that the program has started. The result chooses its backends."""
+    journal, backend = json.loads(orders)
+    _until_exit.enter_context(Journal(Path(journal), backend, is_workers=True).kept())
+    return lambda asked: backend if backend and is_replaced(asked) else asked
+
+
 def _main(words: list[str], is_module: bool, backend: str | None, journal: str) -> None:
     if backend:
         toggle.reroute(lambda asked: backend if is_replaced(asked) else asked)
     seed_everything()
-    kept = Journal(Path(journal), compiles=bool(backend)).kept()
+    kept = Journal(Path(journal), backend).kept()
     with decisions.listening(all_threads=True) as heard, kept:
         failure = UserProgram(words, is_module).run()
     ran_eagerly = heard and all(isinstance(decision, decisions.EagerGraph) for decision in heard)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from inductor_safe.tensors.bits import elements, inner_tensors
 from inductor_safe.verification.replay.effects import is_plain
@@ -21,10 +20,6 @@ from inductor_safe.verification.values.nesting import Outline
 _SHOWN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, Outline, torch.dtype)
 _MOST_SHOWN_ELEMENTS = 4
 _MOST_SHOWN_CHARACTERS = 80
-# A larger tensor is read again only when its version has changed.
-_MOST_BYTES_REREAD = 1 << 16
-
-_known = WeakIdKeyDictionary()
 
 
 def digest(data: Any) -> str:
@@ -34,41 +29,41 @@ def digest(data: Any) -> str:
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return _describe_tensor(value)
+    if _is_array(value):
+        return f"numpy {value.dtype}{list(value.shape)} {digest(value.tobytes())}"
     text = repr(value) if isinstance(value, _SHOWN) else f"a {type(value).__name__}"
     return text if len(text) <= _MOST_SHOWN_CHARACTERS else f"text {digest(text.encode())}"
 
 
 def state_of(roots: Mapping[str, Any]) -> dict[str, str]:
-    """Every tensor, number and text that can be reached from `roots`."""
+    """Every tensor, number and text that can be reached from `roots`.
+
+    Each is read anew, since a write through `.data` or NumPy leaves a tensor's version alone.
+    """
     state: dict[str, str] = {}
     for label, value in reachable(roots, with_scalars=True):
-        if isinstance(value, (Tensor, *_SHOWN)) and "dynamo_" not in label:
+        is_data = isinstance(value, (Tensor, *_SHOWN)) or _is_array(value)
+        if is_data and "dynamo_" not in label:
             while label in state:
                 label += "'"
-            state[label] = _remembered(value) if is_plain(value) else describe(value)
+            state[label] = describe(value)
     return state
 
 
-def _remembered(value: Any) -> str:
-    is_large = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
-    if not is_large or value.nbytes <= _MOST_BYTES_REREAD or value.is_inference():
-        return describe(value)
-    stamp = value._version, value.data_ptr(), value.shape, value.stride()
-    if _known.get(value, (None,))[0] != stamp:
-        _known[value] = stamp, describe(value)
-    return _known[value][1]
+def _is_array(value: Any) -> bool:
+    return type(value).__name__ == "ndarray" and not value.dtype.hasobject
 
 
 def _describe_tensor(tensor: Tensor) -> str:
     if inner := inner_tensors(tensor):
         return describe(repr([_describe_tensor(part) for part in inner.values()]))
     is_readable = is_plain(tensor) or (
-        type(tensor) is Tensor and (tensor.is_sparse or tensor.is_cuda)
+        type(tensor) is Tensor and (tensor.is_sparse or tensor.is_cuda or tensor.is_quantized)
     )
     if not is_readable or torch.nn.parameter.is_lazy(tensor):
         return f"a {type(tensor).__name__}"
     values = elements(tensor.detach()).cpu()
-    if values.is_floating_point() and values.element_size() > 1:
+    if values.is_floating_point() and values.element_size() > 1 and values.sum().isnan():
         values = torch.where(values.isnan(), torch.nan, values)  # All NaNs count as one value.
     values = values.contiguous()
     if values.numel() <= _MOST_SHOWN_ELEMENTS:

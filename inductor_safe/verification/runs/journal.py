@@ -1,6 +1,7 @@
 """Writes down what each call of a compiled function returns and writes, and the gradients after it.
 
 An entry is one line of JSON. It holds digests, so a long run needs no more memory than a short one.
+Each process that the program starts writes a file of its own.
 """
 
 from __future__ import annotations
@@ -10,26 +11,33 @@ import functools
 import json
 import os
 import random
-import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inductor_safe.compat.dynamo import BackendCompilerFailed, eval_frame
+from inductor_safe import toggle
+from inductor_safe.compat.dynamo import BackendCompilerFailed, OptimizeContext, eval_frame, utils
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.fallback.limits import callers_line
+from inductor_safe.host import forking
 from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.verification.replay.state import reachable_tensors
 from inductor_safe.verification.runs.digests import describe, digest, state_of
 from inductor_safe.verification.values.nesting import leaves
 
 # Torch compiles for itself to run `cond` and its kin, and `verify` makes its own comparison.
-_NOT_THE_PROGRAM = ("torch._", "torch.nn.attention", "inductor_safe.")
+_NOT_THE_PROGRAM = (
+    *("torch._higher_order_ops", "torch.nn.attention", "torch.export", "torch._export"),
+    *("torch._dynamo.compiled_autograd", "inductor_safe.verification.replay"),
+    "inductor_safe.verification.audit",
+)
 _SEED = 0
 
 
@@ -42,29 +50,34 @@ def seed_everything() -> None:
         numpy.random.seed(_SEED)
 
 
+def workers_files(file: Path) -> list[Path]:
+    return sorted(file.parent.glob(f"{file.name}.*"))
+
+
 class Journal:
-    def __init__(self, file: Path, *, compiles: bool) -> None:
-        self._file, self._compiles = file, compiles
+    """With no `backend`, the program's compiled functions run uncompiled."""
+
+    def __init__(self, file: Path, backend: str | None, *, is_workers: bool = False) -> None:
+        self._file, self._backend = file, backend
         self._calls = 0
         self._labels = WeakIdKeyDictionary()
-        self._thread, self._lock, self._process = threading.local(), threading.Lock(), os.getpid()
+        self._thread, self._lock = threading.local(), forking.lock()
+        self._main_process = None if is_workers else os.getpid()
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
+        """Every way to compile ends in Dynamo's context, a copy of a compiled module's too."""
         self._file.touch()
         autograd: Any = torch.autograd
-        real_compile, real_backward = torch.compile, autograd._engine_run_backward
+        real_compile, real_backward = OptimizeContext.__call__, autograd._engine_run_backward
 
-        @functools.wraps(real_compile)
-        def compile(model: Any = None, **arguments: Any) -> Any:
-            compiled = real_compile(model, **arguments)
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            if model is None or isinstance(model, type) or caller.startswith(_NOT_THE_PROGRAM):
+        def compile(context: Any, function: Any) -> Any:
+            compiled = real_compile(context, function)
+            # A module or a class comes back here with its methods.
+            is_whole = isinstance(function, torch.nn.Module | type)
+            if is_whole or context.export or not _is_asked_by_the_program():
                 return compiled
-            if not isinstance(compiled, eval_frame.OptimizedModule):
-                return self._recorded(model, compiled)
-            compiled.forward = self._recorded(model, compiled.forward)
-            return compiled
+            return self._recorded(function, compiled)
 
         def backward(*args: Any, **kwargs: Any) -> Any:
             if self._is_aside() or not self._calls:
@@ -73,14 +86,15 @@ class Journal:
                 return self._backward(real_backward, *args, **kwargs)
 
         eval_frame.skip_code(backward.__code__)
-        torch.compile, autograd._engine_run_backward = compile, backward
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(OptimizeContext, "__call__", compile))
+            stack.enter_context(mock.patch.object(autograd, "_engine_run_backward", backward))
+            os.environ[toggle.JOURNAL] = json.dumps([str(self._file), self._backend])
+            stack.callback(os.environ.pop, toggle.JOURNAL, None)
             yield
-        finally:
-            torch.compile, autograd._engine_run_backward = real_compile, real_backward
 
     def _is_aside(self) -> bool:
-        return getattr(self._thread, "is_inside", False) or os.getpid() != self._process
+        return getattr(self._thread, "is_inside", False)
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
@@ -90,8 +104,8 @@ class Journal:
         finally:
             self._thread.is_inside = False
 
-    def _recorded(self, model: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        run = compiled if self._compiles else model
+    def _recorded(self, function: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        model, run = _as_the_program_knows(function), compiled if self._backend else function
 
         @functools.wraps(compiled)
         def recorded(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +124,9 @@ class Journal:
             before = state_of(roots) | _generators()
         tensors = reachable_tensors(roots)
         self._labels.update({t: label for label, t in tensors.items() if t.requires_grad})
-        given = digest(repr([before.get(label) for label in (*tensors, *_GENERATORS)]).encode())
+        # A worker's generators may be seeded by chance.
+        generators = _GENERATORS if os.getpid() == self._main_process else ()
+        given = digest(repr([before.get(label) for label in (*tensors, *generators)]).encode())
         self._calls += 1
         entry = {"function": getattr(model, "__name__", type(model).__name__), "given": given}
         try:
@@ -149,9 +165,24 @@ class Journal:
     def _write(self, kind: str, entry: dict[str, str], seen: dict[str, str]) -> None:
         source = callers_line()
         place = {"file": source and source.file, "line": source and source.line}
-        text = json.dumps({"kind": kind, "call": self._calls, **entry, **place, "seen": seen})
-        with self._lock, self._file.open("a", encoding="utf-8") as file:
-            print(text, file=file)
+        facts = {"kind": kind, "call": self._calls, **entry, **place, "seen": seen}
+        facts["has_compiled"] = bool(utils.counters["stats"]["unique_graphs"])
+        own = "" if os.getpid() == self._main_process else f".{os.getpid()}"
+        with self._lock, open(f"{self._file}{own}", "a", encoding="utf-8") as file:
+            print(json.dumps(facts), file=file)
+
+
+def _is_asked_by_the_program() -> bool:
+    homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return not any(home.startswith(_NOT_THE_PROGRAM) for home in homes)
+
+
+def _as_the_program_knows(function: Any) -> Any:
+    """Dynamo is handed a module as its `__call__`, or inside a function of torch's."""
+    owner, wrapped = getattr(function, "__self__", None), getattr(function, "__wrapped__", None)
+    if isinstance(owner, torch.nn.Module) and function.__name__.endswith("_call_impl"):
+        return owner
+    return wrapped if isinstance(wrapped, torch.nn.Module) else function
 
 
 _GENERATORS = ("torch's random generator", "Python's random generator")
