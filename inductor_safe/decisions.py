@@ -7,8 +7,8 @@ import enum
 import logging
 import os
 import re
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -145,24 +145,39 @@ class ProductChoice:
         return f"{self.name} runs on {self.method or 'ATen'}, because {self.why}"
 
 
-Decision = CompiledGraph | EagerGraph | KernelDeclined | ProductChoice
+@dataclass(frozen=True)
+class Unchecked:
+    """A graph that runs compiled, although the run-time check could not compare all of it."""
 
-_listeners: dict[int, tuple[int | None, list[Decision]]] = {}
+    why: str
+    source: SourceLine | None
+
+    def __str__(self) -> str:
+        place = f" at {self.source.file}:{self.source.line}" if self.source else ""
+        return f"the graph{place} was not wholly checked. {self.why}"
+
+
+Decision = CompiledGraph | EagerGraph | KernelDeclined | ProductChoice | Unchecked
+
+# A compilation's own thread inherits the context of the thread that waits for it.
+_listeners: ContextVar[tuple[list[Decision], ...]] = ContextVar("listeners", default=())
+_listeners_to_all: dict[int, list[Decision]] = {}
 
 
 def record(decision: Decision) -> None:
     log.debug("%s", decision)
-    for thread, heard in list(_listeners.values()):
-        if thread in (None, threading.get_ident()):
-            heard.append(decision)
+    for heard in (*_listeners.get(), *list(_listeners_to_all.values())):
+        heard.append(decision)
 
 
 @contextlib.contextmanager
 def listening(*, all_threads: bool = False) -> Iterator[list[Decision]]:
     """Collect the decisions made inside the block."""
     heard: list[Decision] = []
-    _listeners[id(heard)] = (None if all_threads else threading.get_ident(), heard)
-    try:
+    with contextlib.ExitStack() as stack:
+        if all_threads:
+            _listeners_to_all[id(heard)] = heard
+            stack.callback(_listeners_to_all.pop, id(heard))
+        else:
+            stack.callback(_listeners.reset, _listeners.set((*_listeners.get(), heard)))
         yield heard
-    finally:
-        del _listeners[id(heard)]

@@ -54,10 +54,9 @@ def explain(
     if settings.switch() is False:
         raise SettingError(f"there is nothing to explain: {settings.SWITCH} turns the backend off")
     subject = Subject(fn, args, kwargs)
-    unchecked = {**(options or {}), "verify": "off"}
     with decisions.listening() as heard:
         seen = subject.observe_compiled(
-            find_backend(OURS), gradients=True, dynamic=dynamic, options=unchecked
+            find_backend(OURS), gradients=True, dynamic=dynamic, options=options
         )
     if seen.error:
         raise_own_error(seen.error)

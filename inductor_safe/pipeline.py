@@ -9,17 +9,19 @@ from typing import Any
 from torch.fx import GraphModule
 
 from inductor_safe import dynamo, execution
+from inductor_safe.compat.dynamo import convert_frame
 from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
 from inductor_safe.fallback.fallback import Fallback, LeftToEager
-from inductor_safe.host.forking import release_threads_before_forks
+from inductor_safe.host import forking
 from inductor_safe.settings import Settings
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.per_graph import checked, fall_back_or_raise
 from inductor_safe.verification.replay.graphs import private_copy
 
 dynamo.install()
-release_threads_before_forks()
+forking.release_threads_before_forks()
+forking.free_after_forks(convert_frame.compile_lock)
 
 
 def engine_for(chosen: Settings) -> Engine:

@@ -54,7 +54,7 @@ FAULTS = [
         ("missing gradients become zeros", "autograd/node.py", "set_materialize_grads(False)", "set_materialize_grads(True)", _AUTOGRAD + "::test_one_forward_program_serves_every_set_of_gradients"),
         ("a retained graph is freed", "autograd/node.py", "if not get_current_graph_task_keep_graph():", "if True:", _AUTOGRAD + "::test_a_graph_is_freed_unless_retained"),
         ("the backward program forgets autocast", "autograd/node.py", "BackwardRequest.of(incoming, Autocast.current())", "BackwardRequest.of(incoming, self.request.ambient.autocast)", _AUTOGRAD + "::test_backward_inside_autocast"),
-        ("a repetition draws anew", "autograd/repetition.py", "        set_generator(generator)\n", "", _AUTOGRAD + "::test_first_derivative_with_create_graph_repeats_the_same_draws"),
+        ("a repetition draws anew", "autograd/repetition.py", "drawing_from(state)", "drawing_from(None)", _AUTOGRAD + "::test_first_derivative_with_create_graph_repeats_the_same_draws"),
         ("hooks on inner outputs are not served", "autograd/node.py", "if self._has_output_hooks else None", "if False else None", "execution/test_inner_gradients.py"),
     ),
     *_area("checker", "inductor_safe",

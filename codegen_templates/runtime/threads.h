@@ -26,13 +26,15 @@ inline int (*omp_query(const char* name))() {
 inline const auto omp_thread_limit = omp_query("omp_get_thread_limit");
 inline const auto omp_is_dynamic = omp_query("omp_get_dynamic");
 inline const auto omp_active_levels = omp_query("omp_get_max_active_levels");
+inline const auto omp_is_in_parallel = omp_query("omp_in_parallel");
 inline const auto omp_team_size = omp_query("omp_get_num_threads");
 
 // ATen splits a loop by the team that OpenMP grants, which may be smaller than the one asked for.
 __attribute__((noinline)) inline int64_t granted_team(int64_t elements) {
   const int64_t asked = thread_count();
   if (asked == 1 || !omp_thread_limit) return asked;
-  if (omp_active_levels() == 0) return 1;
+  // Inside a parallel loop of the program's own, ATen splits nothing.
+  if (omp_active_levels() == 0 || omp_is_in_parallel()) return 1;
   int64_t team = lesser<int64_t>(asked, omp_thread_limit());
   if (omp_is_dynamic() && elements > 2048) {  // it follows the machine's load, so ask for one
     const auto count = [](int64_t first, int64_t, void* team) {

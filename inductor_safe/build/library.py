@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -9,7 +10,6 @@ import os
 import signal
 import subprocess
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from inductor_safe.cache.atomic import replacing
 from inductor_safe.cache.files import follow_link, read_sealed, write_link, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.errors import BuildError
-from inductor_safe.host import environment
+from inductor_safe.host import environment, forking, jobs
 
 Function = Callable[..., bool]
 
@@ -32,7 +32,7 @@ Function = Callable[..., bool]
 _SMALLEST_PART = 4000
 
 _loaded: dict[tuple[Path, str], Function] = {}
-_lock = threading.Lock()
+_lock = forking.lock()
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _build(parts: list[list[Source]], scratch: Path) -> list[tuple[list[Source],
             )
             running.append((process, binary))
         for process, binary in running:
-            output = process.communicate()[0]
+            output = _output_of(process)
             if process.returncode != 0 or not binary.exists():
                 raise BuildError(_failure(compiler, process.returncode, output))
     except OSError as error:
@@ -125,6 +125,12 @@ def _build(parts: list[list[Source]], scratch: Path) -> list[tuple[list[Source],
                 os.killpg(process.pid, signal.SIGKILL)  # the driver and the programs it started
                 process.communicate()
     return [(part, binary) for part, (_, binary) in zip(parts, running, strict=True)]
+
+
+def _output_of(process: subprocess.Popen[str]) -> str:
+    while True:
+        with jobs.stage("building kernels"), contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=jobs.SECONDS_BETWEEN_LOOKS)[0]
 
 
 def _failure(compiler: str, status: int, output: str) -> str:

@@ -21,6 +21,7 @@ from inductor_safe.compat.core import (
 )
 from inductor_safe.decisions import SourceLine
 from inductor_safe.fallback.eager_graph import as_reentrant_operands
+from inductor_safe.host import jobs
 from inductor_safe.host.ambient import ProcessState
 
 # Their effects, or their answers, are not ATen calls.
@@ -67,6 +68,7 @@ class GraphRunner(Interpreter):
             raise
 
     def run_node(self, node: Node) -> Any:
+        jobs.stop_if_cancelled()
         self.recorder.meta["stack_trace"] = node.meta.get("stack_trace")
         self.provenance.start(node.meta.get("stack_trace"))
         try:

@@ -34,6 +34,7 @@ from inductor_safe.compat.core import (
     set_conj,
     set_neg,
 )
+from inductor_safe.host import jobs
 from inductor_safe.host.ambient import Ambient, in_isolation
 
 log = logging.getLogger("inductor_safe")
@@ -130,7 +131,8 @@ class _Trace:
             with self.fake_mode:
                 return work()
 
-        return in_isolation(in_fake_mode)
+        with jobs.stage("recording"):
+            return in_isolation(in_fake_mode)
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:

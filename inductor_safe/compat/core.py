@@ -48,15 +48,20 @@ with required_of_torch():
     DisableTorchFunction = torch._C.DisableTorchFunction
     DispatchKey = torch._C.DispatchKey
     all_op_names = torch._C._dispatch_get_all_op_names
+    all_schemas = torch._C._jit_get_all_schemas
     are_functorch_transforms_active = torch._C._are_functorch_transforms_active
     disable_current_modes = torch.utils._python_dispatch._disable_current_modes
     dispatch_dump = torch._C._dispatch_dump
+    dispatch_library = torch._C._dispatch_library
     get_current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
     has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
     has_storage = torch._C._has_storage
     is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
     is_functorch_wrapped_tensor = torch._C._functorch.is_functorch_wrapped_tensor
+    is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+    parse_dispatch_key = torch._C._parse_dispatch_key
     python_registrations = torch.library._impls
+    set_key_included = torch._C._dispatch_tls_set_dispatch_key_included
 
     # Settings
     get_mkldnn_enabled = torch._C._get_mkldnn_enabled
@@ -100,6 +105,10 @@ with required_of_torch():
 def dual_level() -> int:
     """The level of forward-mode differentiation, or -1 outside it."""
     return torch.autograd.forward_ad._current_level
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def in_function_transform() -> bool:

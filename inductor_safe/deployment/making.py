@@ -30,7 +30,7 @@ from inductor_safe.deployment.recorded import record
 from inductor_safe.engines.inductor.ahead_of_time import NotOneSegment, PackageLowering
 from inductor_safe.errors import PackageError, SettingError
 from inductor_safe.host import environment
-from inductor_safe.host.ambient import keeping_the_generator
+from inductor_safe.host.generator import drawing_from
 from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.tensors.bits import same_bits
 from inductor_safe.verification.values.difference import compare_leaves
@@ -161,7 +161,7 @@ def _run_eagerly(program: FlatProgram) -> tuple[dict[str, Any], list[str]]:
     inputs = [*map(_copy, program.inputs)]
     state = {name: _copy(tensor) for name, tensor in program.state.items()}
     versions = {name: tensor._version for name, tensor in state.items()}
-    with keeping_the_generator():
+    with drawing_from(None):
         results = program.module(*inputs, *state.values())
     written = [
         name
@@ -205,7 +205,7 @@ def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
 
 def _compare(package: Path, program: FlatProgram, expected: dict[str, Any]) -> None:
     inputs = [*map(_copy, program.inputs)]
-    with keeping_the_generator():
+    with drawing_from(None):
         results = open_package(package).loader.boxed_run(list(inputs))
     if differences := compare_leaves(_labelled(results, inputs), expected, strides=True):
         listed = "".join(f"\n  {difference}" for difference in differences)

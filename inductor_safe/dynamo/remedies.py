@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 import sys
@@ -26,6 +27,7 @@ from inductor_safe.compat.dynamo import (
 from inductor_safe.compat.stock import SkipFrame
 from inductor_safe.dynamo.patching import always, before, is_ours, our_translator
 from inductor_safe.fallback.limits import Limit, users_line
+from inductor_safe.host import interruptions
 
 # An instruction, with the instructions of the calls that lead to it.
 Site = tuple[tuple[Any, int], ...]
@@ -203,7 +205,8 @@ def _convert(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
     met: list[Limit] = []
     token = _limits.set(met if is_ours(converter) else None)
     try:
-        converted = convert(converter, frame, *args, **kwargs)
+        with interruptions.delivered() if is_ours(converter) else contextlib.nullcontext():
+            converted = convert(converter, frame, *args, **kwargs)
     finally:
         _limits.reset(token)
     for limit in met:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from torch.fx import GraphModule
 
 from inductor_safe.decisions import CompiledGraph, Role
+from inductor_safe.fallback.inspection import KernelComparison
 
 
 class Program(Protocol):
@@ -18,6 +19,9 @@ class Program(Protocol):
 
     def __call__(self, args: list[Any], /) -> Sequence[Any]:
         """Empties `args`, so that each input can be freed after its last use."""
+
+    def run_comparing(self, args: list[Any], comparison: KernelComparison) -> Sequence[Any]:
+        """The same call, made by ATen. Each kernel runs beside it, and has no effect."""
 
 
 class Engine(Protocol):

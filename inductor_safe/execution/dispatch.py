@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from inductor_safe.execution.autograd.node import TrainingSpecialization
 from inductor_safe.execution.building import Builder, TraceFailed
 from inductor_safe.execution.specialization import Specialization
 from inductor_safe.fallback.inspection import Inspector
-from inductor_safe.host import overrides
+from inductor_safe.host import forking, interruptions, overrides
 from inductor_safe.host.ambient import Ambient, kernel_switches
 
 MOST_TRACES = 16
@@ -37,7 +36,7 @@ class CapturedGraph:
         self._specializations: list[tuple[Any, Callable[[Values], bool], Specialization]] = []
         self._watch_overrides = overrides.watcher(builder.graph)
         self._overrides, self._kernels = self._watch_overrides(), overrides.kernels()
-        self._lock = threading.RLock()
+        self._lock = forking.lock()
         self._refusal: EagerGraph | None = None  # once set, nothing more is compiled
         self._float32_with_gradient = [
             index
@@ -96,7 +95,7 @@ class CapturedGraph:
     def _specialization_for(
         self, args: Sequence[Any], values: Values, conditions: Any
     ) -> Specialization | EagerGraph:
-        with self._lock:
+        with interruptions.delivered(), self._lock:
             for traced_under, holds, specialization in self._specializations:
                 if traced_under == conditions and holds(values):
                     return specialization

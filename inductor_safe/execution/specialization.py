@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +17,11 @@ from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import TensorSpec, Values
 from inductor_safe.compat.core import DisableAutocast, storage_address
 from inductor_safe.execution.building import Builder, BuiltForward
+from inductor_safe.fallback.inspection import KernelComparison, Outcome
+
+_comparison: ContextVar[tuple[Specialization, KernelComparison] | None] = ContextVar(
+    "comparison", default=None
+)
 
 
 class Specialization:
@@ -43,15 +50,30 @@ class Specialization:
         return None
 
     def __call__(self, args: Sequence[Any], values: Values) -> Any:
-        plan = self.plan
         if why := self.why_eager(args):
             return self.builder.fallback.run(Untraceable(why).decision, *args)
         if not self._is_settled:
             inspector = self.builder.inspector
-            outcome = inspector.before_forward(args, draws=plan.draws) if inspector else None
-            self._is_settled = outcome is None or outcome.is_settled
-            if outcome and outcome.instead:
+            outcome = inspector.before_forward(args) if inspector else Outcome(is_settled=True)
+            if outcome.instead:
                 return outcome.instead(*args)
+            if outcome.comparison:
+                return self._call_comparing(args, values, outcome)
+            self._is_settled = outcome.is_settled
+        return self._call(args, values)
+
+    def _call_comparing(self, args: Sequence[Any], values: Values, outcome: Outcome) -> Any:
+        assert outcome.comparison is not None
+        token = _comparison.set((self, outcome.comparison))
+        try:
+            results = self._call(args, values)
+        finally:
+            _comparison.reset(token)
+        self._is_settled = outcome.comparison.finish(self.built.program.decisions)
+        return results
+
+    def _call(self, args: Sequence[Any], values: Values) -> Any:
+        plan = self.plan
         inputs = args
         if self._cast_slots:
             inputs = [*args, *[None] * len(self.request.weights)]
@@ -80,11 +102,14 @@ class Specialization:
                 inputs[index] = inputs[index].data
         operands = [values[index] for index in plan.numbers]
         operands += [inputs[index] for index in plan.inputs]
+        program: Any = self.built.program
+        if not self._is_settled and (asked := _comparison.get()) and asked[0] is self:
+            program = functools.partial(program.run_comparing, comparison=asked[1])
         if self.request.ambient.autocast.enabled:
             with DisableAutocast():
-                results = self.built.program(operands)
+                results = program(operands)
         else:
-            results = self.built.program(operands)
+            results = program(operands)
         if self._versioned:
             torch.autograd.graph.increment_version([inputs[index] for index in self._versioned])
         return results

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch.utils.checkpoint
 from torch.fx import Graph, GraphModule, Node
+
+from inductor_safe.host import generator
 
 # The rest of a node's meta belongs to the compilation that made it.
 _LASTING_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "written", "input_name")
@@ -37,6 +41,17 @@ def as_reentrant_operands(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(a.view_as(a) if getattr(a, "requires_grad", False) else a for a in args)
 
 
+class _Anew(contextlib.ExitStack):
+    """A context that can be entered again and again."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __enter__(self) -> Any:
+        return self.enter_context(self._make())
+
+
 def _checkpoint(
     body: GraphModule,
     *args: Any,
@@ -45,12 +60,17 @@ def _checkpoint(
     **_: Any,
 ) -> Any:
     run = run_eagerly(body)
+    contexts: Callable[[], Any] = torch.utils.checkpoint.noop_context_fn
+    if preserve_rng_state and generator.is_private():  # torch would preserve the global one
+        again = functools.partial(generator.drawing_from, generator.in_use().get_state())
+        contexts, preserve_rng_state = lambda: (contextlib.nullcontext(), _Anew(again)), False
     # In one tuple, because a tensor argument is saved, and Dynamo passes written buffers too.
     return torch.utils.checkpoint.checkpoint(
         lambda operands: run(*operands),
         as_reentrant_operands(args) if use_reentrant else args,
         use_reentrant=False,
         preserve_rng_state=preserve_rng_state,
+        context_fn=contexts,
     )
 
 

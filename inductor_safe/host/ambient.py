@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,10 +17,11 @@ from inductor_safe.compat.core import (
     set_deterministic_algorithms,
     set_mkldnn_enabled,
 )
+from inductor_safe.host import forking, jobs
 
 T = TypeVar("T")
 
-_one_trace_at_a_time = threading.Lock()
+_one_trace_at_a_time = forking.lock()
 
 
 @dataclass(frozen=True)
@@ -134,49 +133,21 @@ class Ambient:
             yield
 
 
-@contextlib.contextmanager
-def keeping_the_generator() -> Iterator[None]:
-    state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        set_generator(state)
-
-
 def set_generator(state: Tensor) -> None:
     if not torch.equal(torch.get_rng_state(), state):
         torch.set_rng_state(state)
 
 
 def in_isolation(work: Callable[[], T]) -> T:
-    """Run `work` on a thread of its own.
+    """Run a trace on a new thread, so that one that fails halfway leaves no modes behind."""
 
-    Modes, saved-tensor hooks and functorch's stack belong to a thread. So the caller's do not
-    reach the trace, and a trace that fails halfway leaves none of its own behind.
-    """
-    outcome: Future[T] = Future()
-    torch.autocast_increment_nesting()
-    in_autocast_region = torch.autocast_decrement_nesting() > 0
-
-    def run() -> None:
+    def trace() -> T:
         with _one_trace_at_a_time:
             outer_level = dual_level()
-            if in_autocast_region:  # All threads share one cache, which must outlive the trace.
-                torch.autocast_increment_nesting()
             try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
+                return work()
             finally:
                 while dual_level() > outer_level:
                     torch.autograd.forward_ad.exit_dual_level()
 
-    thread = threading.Thread(target=run, name="inductor_safe trace")
-    try:
-        thread.start()
-        wait([outcome])  # An interrupted `join` would take the thread for ended.
-    finally:
-        # After Ctrl-C too: a trace that ran on would later put back process-wide settings.
-        if thread.is_alive():
-            thread.join()
-    return outcome.result()
+    return jobs.run(trace)

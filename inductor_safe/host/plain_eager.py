@@ -16,6 +16,8 @@ from inductor_safe.compat.core import (
 from inductor_safe.host import environment
 from inductor_safe.host.ambient import AUTOCAST_OFF
 
+_ENOUGH_FOR_THREADS = 1 << 16
+
 
 def flushes_denormals() -> bool:
     smallest = 5e-324
@@ -33,6 +35,8 @@ def plain_eager() -> Iterator[None]:
         stack.enter_context(AUTOCAST_OFF.applied())
         stack.enter_context(torch.no_grad())
         if flushes_denormals():
+            # OpenMP's threads keep the setting that they start with, which must be the program's.
+            torch.ones(_ENOUGH_FOR_THREADS, dtype=torch.uint8, device="cpu")
             torch.set_flush_denormal(False)
             stack.callback(torch.set_flush_denormal, True)
         yield

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from inductor_safe.host import environment
+from inductor_safe.host import environment, forking
 from inductor_safe.ir.dtypes import HALF_FLOATS, held
 from inductor_safe.ir.index import AllNegative, Condition, Index, InTail
 from inductor_safe.ir.sizes import Size
@@ -24,7 +23,7 @@ from inductor_safe.ir.sizes import Size
 Number: TypeAlias = bool | int | float
 
 _known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = forking.lock()
 
 
 class _Interned(type):

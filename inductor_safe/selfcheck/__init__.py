@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from inductor_safe.forms import BY_NAME
 from inductor_safe.forms.variants import Variant
+from inductor_safe.host import jobs
 from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.ir.dtypes import short_name
 from inductor_safe.selection.choices import Key
@@ -33,9 +34,12 @@ class SelfCheck:
         return sorted(known, key=lambda verdict: (verdict.form, verdict.dtype))
 
     def check_every_form(self) -> list[Verdict]:
-        with plain_eager():
-            keys = [(form, dtype) for form in BY_NAME.values() for dtype in form.dtypes]
-            return list(self._verdicts(keys).values())
+        def check() -> list[Verdict]:
+            with plain_eager():
+                keys = [(form, dtype) for form in BY_NAME.values() for dtype in form.dtypes]
+                return list(self._verdicts(keys).values())
+
+        return jobs.run(check, "checking every form")
 
     def _verdicts(self, keys: Collection[Key]) -> dict[Key, Verdict]:
         engine = self.bench.name

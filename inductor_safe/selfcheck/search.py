@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant, candidates
+from inductor_safe.host import jobs
 from inductor_safe.ir.dtypes import HALF_FLOATS, short_name
 from inductor_safe.selection.choices import Key
 from inductor_safe.selfcheck.bench import Bench
 from inductor_safe.selfcheck.store import Verdict, Verdicts
 from inductor_safe.selfcheck.trial import Trial
 
-# From this many forms on, the check takes long enough that a user wonders.
-_WORTH_A_LINE = 30
 # Forms per build, which bounds the memory that their probes hold.
 _BATCH = 48
 
 
 def find_verdicts(bench: Bench, keys: Sequence[Key], known: Verdicts) -> list[Verdict]:
-    if len(keys) >= _WORTH_A_LINE:
-        print(
-            f"inductor_safe: comparing {len(keys)} forms with this machine's ATen (done once)",
-            file=sys.stderr,
-        )
     # Rounding to 16 bits hides most of what tells two widths apart, so float32 is asked first.
     guides = [
         (form, torch.float32)
@@ -42,7 +35,8 @@ def find_verdicts(bench: Bench, keys: Sequence[Key], known: Verdicts) -> list[Ve
     for group in ([key for key in waiting if key not in guided], guided):
         for start in range(0, len(group), _BATCH):
             batch = group[start : start + _BATCH]
-            found |= {(v.form, v.dtype): v for v in _search(bench, batch, found)}
+            with jobs.stage(f"comparing {len(keys)} forms with ATen, once for this machine"):
+                found |= {(v.form, v.dtype): v for v in _search(bench, batch, found)}
     return [verdict for name, verdict in found.items() if name not in known]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from inductor_safe.cache import cache_folder
 from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant
-from inductor_safe.host import environment
+from inductor_safe.host import environment, forking
 
 # The lock only saves work, so a holder that hangs is not waited for without end.
 _LOCK_SECONDS = 120
@@ -34,7 +33,7 @@ class Verdict:
 Verdicts = dict[tuple[str, str], Verdict]
 
 _in_memory: dict[Path, Verdicts] = {}
-_thread_lock = threading.RLock()
+_thread_lock = forking.lock()
 
 
 def path(engine: str) -> Path:

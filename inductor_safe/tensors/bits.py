@@ -27,6 +27,12 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(as_integers(a), as_integers(b)) or not differing(a, b).any()
 
 
+def copy_with_strides(tensor: Tensor) -> Tensor:
+    """`clone` would close the gaps between elements. Pages that lie in gaps are never touched."""
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    return copy.copy_(tensor.detach())
+
+
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
     """The tensors that hold the values of a wrapper subclass, such as a quantised weight."""
     if tensor.is_nested or not hasattr(tensor, "__tensor_flatten__"):

@@ -49,18 +49,16 @@ class Judge:
     def against_eager(
         self, graph: GraphModule, compiled: Compiled, call: GraphCall
     ) -> tuple[GraphReport, Observation]:
-        """The verdict on one call, and what eager made of it."""
+        """The verdict on one call, and what eager made of it: only digests, if they agree."""
         source = first_source_line(graph)
         eager = run_eagerly(graph)
-        expected, actual = observe(eager, call), observe(compiled, call)
-        if actual.generator != expected.generator:
-            # The first compiled run is long, and another thread may have drawn during it.
-            expected, actual = observe(eager, call), observe(compiled, call)
-        differences = compare(actual, expected)
-        if not differences:
-            error = expected.backward_error
-            notes = [f"Gradients were not compared: eager raised {describe_error(error)}"]
-            return GraphReport("agrees", source, notes=tuple(notes if error else ())), expected
+        for as_digests in (True, False):  # Only a difference is worth two sets of results.
+            expected = observe(eager, call, as_digests=as_digests)
+            actual = observe(compiled, call, as_digests=as_digests)
+            if not (differences := compare(actual, expected)):
+                error = expected.backward_error
+                notes = [f"Gradients were not compared: eager raised {describe_error(error)}"]
+                return GraphReport("agrees", source, notes=tuple(notes if error else ())), expected
         unsteady = _unsteady_labels(graph, call, expected)
         steady = tuple(d for d in differences if d.where not in unsteady)
         if not steady:

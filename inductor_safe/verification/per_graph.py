@@ -12,14 +12,16 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from inductor_safe.decisions import Cause, log
+from inductor_safe.decisions import Cause, Unchecked, log, record
 from inductor_safe.errors import MismatchError, MismatchWarning
 from inductor_safe.fallback.eager_graph import run_eagerly
 from inductor_safe.fallback.fallback import Fallback, because
 from inductor_safe.fallback.inspection import BackwardCall, Inspectable, Outcome
+from inductor_safe.host import forking, interruptions
 from inductor_safe.verification.judge import Judge
+from inductor_safe.verification.per_kernel import KernelByKernel
 from inductor_safe.verification.replay.effects import (
-    has_custom_backward,
+    forbids_saved_tensor_hooks,
     tensors_in,
     why_inputs_are_unfit,
     why_not_repeatable,
@@ -27,10 +29,16 @@ from inductor_safe.verification.replay.effects import (
 )
 from inductor_safe.verification.replay.graph_call import GraphCall
 from inductor_safe.verification.replay.graphs import Compiled, outputs_of
-from inductor_safe.verification.replay.observation import gradient_label, observe
+from inductor_safe.verification.replay.observation import (
+    Observation,
+    digested,
+    gradient_label,
+    observe,
+)
 from inductor_safe.verification.replay.places import first_source_line
 from inductor_safe.verification.replay.watch import watch_backward
 from inductor_safe.verification.reports.report import GraphReport, Report
+from inductor_safe.verification.values.difference import compare_values
 
 # Hears each verdict. After a difference, True means that the graph runs eagerly from now on.
 Listener = Callable[[GraphReport], bool]
@@ -55,7 +63,7 @@ class CheckedGraph:
         self._every_call, self._other_orders = every_call, other_orders
         self._rehearsal: dict[str, Any] = {"backward": gradients, "from_loss": from_loss}
         self._hazard = why_not_repeatable(graph, trust_custom_code=judge.trust_custom_code)
-        self._lock = threading.RLock()
+        self._lock = forking.lock()
         # What to run once no more checks are due.
         self._settled: Compiled | None = None
         self._differs = False
@@ -63,7 +71,7 @@ class CheckedGraph:
     def run(self, *inputs: Any) -> Any:
         if self._settled is not None:
             return self._settled(*inputs)
-        with self._lock:
+        with interruptions.delivered(), self._lock:
             agreed = None if self._settled is not None else self._check(inputs)
         if agreed is None:
             return (self._settled or self._compiled)(*inputs)
@@ -74,14 +82,14 @@ class CheckedGraph:
         watch_backward(inputs, outputs, review)
         return outputs
 
-    def _check(self, inputs: Sequence[Any], *, may_draw: bool = True) -> GraphCall | None:
+    def _check(self, inputs: Sequence[Any], **changes: Any) -> GraphCall | None:
         """Judge this call. Returns it where its real backward pass is worth checking too."""
         call = GraphCall.now(self._graph, inputs)
         if why := self._why_unfit(call):
             note = f"It cannot safely run twice: {why}."
             self._settle(GraphReport("unverified", first_source_line(self._graph), notes=(note,)))
             return None
-        call = dataclasses.replace(call, may_draw=may_draw, **self._rehearsal)
+        call = dataclasses.replace(call, **self._rehearsal | changes)
         report, expected = self._judge.against_eager(self._graph, self._compiled, call)
         if report.status == "agrees" and expected.error:
             # Both raised, which says nothing about values: the next call is checked again.
@@ -123,7 +131,7 @@ class CheckedGraph:
         return self._judge_backward(call)
 
     def _judge_backward(self, call: GraphCall) -> dict[int, Tensor | None] | None:
-        with self._lock:
+        with interruptions.delivered(), self._lock:
             if not self._differs:
                 report, expected = self._judge.against_eager(self._graph, self._compiled, call)
                 if report.status != "differs":
@@ -146,7 +154,10 @@ class InspectedGraph(CheckedGraph):
         super().__init__(graph, compiled, *args, **kwargs)
         self._thread = threading.local()
         self._has_verdict = False
-        self._backward_may_draw = has_custom_backward(graph)
+        # A backward program is checked when it first runs, so a guess beforehand may be spared.
+        is_thorough = self._every_call or self._other_orders or not self._rehearsal["from_loss"]
+        self._in_advance = self._rehearsal["backward"] and is_thorough
+        self._may_lend = not forbids_saved_tensor_hooks(graph)
         self._eager_runs = compiled.eager_runs
         compiled.report_to(self)
 
@@ -162,44 +173,69 @@ class InspectedGraph(CheckedGraph):
 
     @contextlib.contextmanager
     def _rehearsing(self) -> Iterator[None]:
-        with self._lock:
+        with interruptions.delivered(), self._lock:
             self._thread.is_rehearsing = True
             try:
                 yield
             finally:
                 self._thread.is_rehearsing = False
 
-    def before_forward(self, inputs: Sequence[Any], *, draws: bool) -> Outcome:
+    def before_forward(self, inputs: Sequence[Any]) -> Outcome:
         if getattr(self._thread, "is_rehearsing", False):
             return Outcome(is_settled=False)
         with self._rehearsing():
             if not (self._differs and self._settled):
                 self._has_verdict, self._settled = True, None
-                self._check(inputs, may_draw=draws or self._backward_may_draw)
+                if why := self._why_unfit(GraphCall.now(self._graph, inputs)):
+                    return self._by_kernel(why)
+                self._check(inputs, backward=self._in_advance)
             if self._settled in (None, self._compiled):
                 return Outcome(is_settled=self._settled is not None)
             return Outcome(is_settled=False, instead=self._settled)
 
+    def _by_kernel(self, why: str) -> Outcome:
+        def settle(report: GraphReport) -> bool:
+            with self._lock:
+                if not self._differs:
+                    self._settle(report)
+            return report.status != "differs" and not self._every_call
+
+        comparison = KernelByKernel(why, first_source_line(self._graph), settle)
+        return Outcome(is_settled=False, comparison=comparison)
+
     def before_backward(self, find_call: Callable[[], BackwardCall | None]) -> Outcome:
         if getattr(self._thread, "is_rehearsing", False):
             return Outcome(is_settled=False)
-        if self._hazard or not self._rehearsal["backward"]:
+        if not self._rehearsal["backward"]:
             return Outcome(is_settled=True)
         if (made := find_call()) is None:
-            return Outcome(is_settled=False)
+            return self._by_kernel("an input has been written to since the forward pass")
         call = GraphCall.now(self._graph, made.inputs)
-        if self._why_unfit(call):
-            return Outcome(is_settled=True)
+        if why := self._why_unfit(call):
+            return self._by_kernel(why)
         call = dataclasses.replace(
             call,
             ambient=made.ambient,
             generator=call.generator if made.generator is None else made.generator,
-            may_draw=made.generator is not None or self._backward_may_draw,
             seeds=dict.fromkeys(range(len(outputs_of(self._graph)))) | dict(made.seeds),
             bases=made.bases,
         )
+        # The real pass is the compiled side, so that no second set of gradients is ever held.
         with self._rehearsing():
-            right = self._judge_backward(call)
+            lending = dataclasses.replace(call, held=made.saved if self._may_lend else ())
+            expected = observe(run_eagerly(self._graph), lending, as_digests=True)
+        return Outcome(is_settled=False, review=functools.partial(self._review, call, expected))
+
+    def _review(
+        self, call: GraphCall, expected: Observation, found: Mapping[int, Tensor]
+    ) -> Outcome:
+        labels = map(gradient_label, call.names)
+        is_right = not (expected.error or expected.backward_error) and not any(
+            compare_values(label, digested(found.get(k)), expected.gradients.get(label))
+            for k, label in enumerate(labels)
+        )
+        with self._rehearsing():
+            right = None if is_right else self._judge_backward(call)
         return Outcome(is_settled=right is None and not self._every_call, instead=right)
 
 
@@ -216,6 +252,8 @@ def fall_back_or_raise(on_mismatch: str, fallback: Fallback, verdict: GraphRepor
     """The listener behind the `on_mismatch` setting."""
     if verdict.status != "differs":
         log.debug("%s", "\n".join(verdict.lines()))
+        if verdict.status == "unverified" and not verdict.ran_eagerly:
+            record(Unchecked(" ".join(verdict.notes), verdict.source))
         return False
     report = Report("inductor_safe", (verdict,))
     if on_mismatch == "raise":

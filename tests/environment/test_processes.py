@@ -9,8 +9,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from inductor_safe.build import library
 from inductor_safe.capture import tracing
+from inductor_safe.execution import building
 from inductor_safe.selfcheck import store
+from inductor_safe.verification.replay import graph_call
 from tests.environment.runs import HEALTHY, PATIENCE, observed, plain_run, program
 
 
@@ -97,6 +100,40 @@ def ctrl_c_once(owner, name):
         return original(*args, **options)
 
     setattr(owner, name, interrupted)
+
+
+def timing_out_in(stage):
+    """A `TimeoutError` is an `OSError`, which more places catch than any other."""
+
+    def time_out(*_):
+        raise TimeoutError("of the request")
+
+    signal.signal(signal.SIGINT, time_out)
+    ctrl_c_once(
+        *{
+            "dynamo": (torch._dynamo.output_graph.OutputGraph, "create_node"),
+            "recording": (tracing._Trace, "_record_forward"),
+            "building": (library, "_from_folder"),
+            "backward": (building.Builder, "_backward"),
+            "checking": (graph_call.GraphCall, "rehearsal"),
+        }[stage]
+    )
+    compiled = torch.compile(program, backend="inductor_safe", options={"verify": "first"})
+    first = observed(compiled)
+    second = observed(compiled)
+    assert signal.getsignal(signal.SIGINT) is time_out
+    return first.error, first.warnings + second.warnings, second.exact, first.fused + second.fused
+
+
+@pytest.mark.parametrize("stage", ["dynamo", "recording", "building", "backward", "checking"])
+def test_a_timeout_reaches_the_caller_and_the_graph_compiles_later(warm, stage):
+    warm.forget("*.pickle")
+    assert warm.run(timing_out_in, stage) == (
+        "TimeoutError: of the request",
+        [],
+        True,
+        HEALTHY.fused,
+    )
 
 
 def interrupted_in(stage):

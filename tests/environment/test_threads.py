@@ -1,5 +1,6 @@
 """Other threads, forks, OpenMP's limits and small stacks."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -10,9 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from inductor_safe import decisions
-from inductor_safe.host import environment
+from inductor_safe.build import library
+from inductor_safe.capture import tracing
+from inductor_safe.host import environment, jobs
+from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.testing import assert_same_bits
-from tests.environment.runs import PATIENCE, Run
+from inductor_safe.verification import per_graph
+from tests.environment.runs import PATIENCE, Run, program
 from tests.fusing import Fused, threads, values
 
 needs_openmp = pytest.mark.skipif(
@@ -138,3 +143,80 @@ def on_a_small_stack():
 
 def test_a_kernel_fits_a_small_stack():
     assert in_a_process(on_a_small_stack)
+
+
+def split_or_multiplied(x, weight):
+    return *split_by_threads(x), x @ weight, F.layer_norm(x, x.shape[1:]).mean()
+
+
+@needs_openmp
+def test_kernels_add_as_aten_does_inside_a_parallel_region():
+    args, failures = (values(211, 1003), values(1003, 64)), []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    def task(first, last, _):
+        try:
+            if first == 0:
+                program.check(*args)
+                failures.append(None)
+        except BaseException as error:
+            failures.append(error)
+
+    with threads(2):
+        program = Fused(split_or_multiplied, *args)
+        program.check(*args)
+        environment.libtorch().torch_parallel_for(*map(ctypes.c_int64, (0, 2, 1)), task, None)
+    assert failures == [None]
+
+
+def flushing_everywhere():
+    torch.set_num_threads(2)
+    torch.set_flush_denormal(True)
+    checked(light)(torch.ones(8))
+    with plain_eager():
+        torch.ones(1 << 20).sum()
+    halves = torch.full((1 << 20,), torch.finfo(torch.float32).smallest_normal) * 0.5
+    return int(halves.view(torch.int32).count_nonzero())
+
+
+def test_compiling_leaves_every_thread_flushing_denormals(empty):
+    assert empty.run(flushing_everywhere) == 0
+
+
+@needs_openmp
+def test_a_job_has_its_callers_thread_count_and_not_the_last_one_set():
+    with threads(3):
+        in_a_thread(lambda: torch.set_num_threads(1))
+        assert jobs.run(lambda: jobs.run(torch.get_num_threads)) == 3
+
+
+def forks_during(stage):
+    """Another thread stands still in the middle of its first call."""
+    owner, name = {
+        "dynamo": (torch._dynamo.output_graph.OutputGraph, "create_node"),
+        "recording": (tracing._Trace, "_record_forward"),
+        "building": (library, "_from_folder"),
+        "checking": (per_graph.CheckedGraph, "_check"),
+    }[stage]
+    original, arrived, may_go = getattr(owner, name), threading.Event(), threading.Event()
+
+    def stand_still(*args, **options):
+        setattr(owner, name, original)
+        arrived.set()
+        may_go.wait()
+        return original(*args, **options)
+
+    setattr(owner, name, stand_still)
+    compiled, x = checked(program), torch.rand(999)
+    threading.Thread(target=compiled, args=(x, x)).start()
+    assert arrived.wait(PATIENCE)
+    if (child := os.fork()) == 0:
+        signal.alarm(PATIENCE // 2)
+        os._exit(0 if torch.equal(compiled(x, x), program(x, x)) else 1)
+    may_go.set()
+    return os.waitpid(child, 0)[1]
+
+
+@pytest.mark.parametrize("stage", ["dynamo", "recording", "building", "checking"])
+def test_a_child_inherits_no_held_lock(warm, stage):
+    assert warm.run(forks_during, stage) == 0

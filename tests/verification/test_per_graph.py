@@ -8,12 +8,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from inductor_safe import MismatchError, decisions, execution
+from inductor_safe import MismatchError, decisions, execution, explain
+from inductor_safe.engines.inductor import InductorEngine
 from inductor_safe.engines.native import NativeEngine
+from inductor_safe.engines.native.codegen import comparison
 from inductor_safe.errors import MismatchWarning
+from inductor_safe.fallback.eager_graph import run_eagerly
+from inductor_safe.host.generator import drawing_from
 from inductor_safe.testing import assert_same_bits
-from inductor_safe.verification import per_graph
-from inductor_safe.verification.replay import standins
+from inductor_safe.verification import judge, per_graph
+from inductor_safe.verification.replay import effects, standins
 from tests.verification.planted import (
     faulty,
     line_of,
@@ -326,18 +330,110 @@ def test_the_check_compiles_no_backward_graph_beyond_the_one_for_the_loss():
     assert [decision.role for decision in heard] == ["forward", "backward"]
 
 
-def test_a_draw_by_another_thread_while_compiling_is_no_alarm(plant, verdicts):
-    drawer = threading.Thread(target=torch.rand, args=(1,))
+def test_another_threads_draws_are_no_alarm_and_are_never_repeated(plant, verdicts):
+    drawn = []
 
-    def draw_once(value):
-        if drawer.ident is None:
-            drawer.start()
-            drawer.join()
+    def draw_elsewhere(value):
+        drawer = threading.Thread(target=lambda: drawn.append(int(torch.randint(2**62, ()))))
+        drawer.start()
+        drawer.join()
         return value
 
-    plant(faulty(draw_once, named("sin")))
-    checked(wave)(torch.randn(5))
+    def noisy(x):
+        kept = checkpoint(lambda x: F.dropout(x).exp(), x, use_reentrant=False)
+        return (kept + torch.randn_like(x) + torch.randperm(5) + F.rrelu(x, training=True)).sin()
+
+    plant(faulty(draw_elsewhere, named("sin")))
+    checked(noisy)(torch.randn(5))
     assert [verdict.status for verdict in verdicts] == ["agrees"]
+    assert len(set(drawn)) == len(drawn) == 2
+
+
+def test_a_rehearsal_draws_what_the_real_call_will_and_leaves_the_generator_alone():
+    def draws():
+        x = torch.ones(99, requires_grad=True)
+        run_eagerly(graph)(x)[0].sum().backward()
+        return x.grad, torch.rand(3), torch.multinomial(torch.ones(9), 2), torch.normal(x, x).data
+
+    graphs = []
+    block = lambda x: checkpoint(lambda x: F.dropout(x).exp(), x, use_reentrant=False)  # noqa: E731
+    torch.compile(block, backend=lambda g, _: graphs.append(g) or g)(
+        torch.ones(99).requires_grad_()
+    )
+    (graph,), before = graphs, torch.get_rng_state()
+    with drawing_from(None):
+        rehearsed = draws()
+    assert_same_bits(torch.get_rng_state(), before)
+    assert_same_bits(rehearsed, draws())
+
+
+@torch.library.custom_op("verification_test::logged", mutates_args=())
+def logged(x: torch.Tensor) -> torch.Tensor:
+    LOG.append(1)
+    return x + 1
+
+
+LOG = []
+logged.register_fake(torch.empty_like)
+logged.register_autograd(lambda ctx, gradient: gradient)
+
+
+def with_an_effect(x, total):
+    gap = logged(x @ x) - x
+    total += gap.detach() * 2
+    return gap * x
+
+
+@pytest.mark.parametrize("engine", [NativeEngine, InductorEngine])
+@pytest.mark.parametrize("wrong_role", [None, "forward", "backward"])
+def test_a_graph_that_cannot_run_twice_is_checked_kernel_by_kernel(monkeypatch, engine, wrong_role):
+    """The fault is planted in the kernels alone, since their ops are the reference."""
+
+    def step(run):
+        torch.manual_seed(0)
+        x, total = torch.randn(9, 9, requires_grad=True), torch.zeros(9, 9)
+        for _ in range(2):
+            run(x, total).square().sum().backward()
+        return x.grad, total
+
+    def planted(self, graph, role, real=engine.compile):
+        program = real(self, graph, role)
+        if role == wrong_role and engine is NativeEngine:
+            for name, kernel in program._kernels.items():
+                program._kernels[name] = lambda *args, kernel=kernel: (
+                    kernel(*args)
+                    and bool([x for x in args if torch.is_tensor(x)][-1].add_(1).dim())
+                )
+        elif role == wrong_role:
+            for segment in (x for x in program.script.constants if hasattr(x, "_call")):
+                segment._call = lambda args, call=segment._call: [x + 1 for x in call(args)]
+        return program
+
+    monkeypatch.setattr(engine, "compile", planted)
+    monkeypatch.setattr(engine, "key", None)
+    options = {"verify": "first", "engine": "native" if engine is NativeEngine else "inductor"}
+    options["on_mismatch"] = "fallback"
+    LOG.clear()
+    with warnings.catch_warnings(record=True) as warned, decisions.listening() as heard:
+        warnings.simplefilter("always", MismatchWarning)
+        found = step(torch.compile(with_an_effect, backend="inductor_safe", options=options))
+    assert len(LOG) == 2
+    assert_same_bits(found, step(with_an_effect))
+    messages = [str(w.message) for w in warned if w.category is MismatchWarning]
+    assert [f"({wrong_role})" in text for text in messages] == [True] * bool(wrong_role)
+    assert not any(isinstance(one, decisions.Unchecked | decisions.KernelDeclined) for one in heard)
+
+
+def test_explain_lists_a_kernel_that_writes_to_too_much(monkeypatch):
+    def update(cache, x):
+        cache.mul_(x).add_(1)
+        return (x * 2).exp()
+
+    for module in (effects, comparison):
+        monkeypatch.setattr(module, "MOST_COPIED_BYTES", 100)
+    explanation = explain(update, (torch.ones(9, 9), torch.ones(9)), options={"verify": "first"})
+    assert "was not wholly checked" in str(explanation)
+    assert str(explanation).count("was not, since it writes to more than") == 1
 
 
 def test_a_wrong_kernel_of_our_own_is_caught_and_named(monkeypatch, tmp_path):
@@ -360,20 +456,21 @@ def test_a_wrong_kernel_of_our_own_is_caught_and_named(monkeypatch, tmp_path):
 
 
 def test_every_program_is_checked_on_the_first_call_that_runs_it(monkeypatch):
-    calls, judge = [], per_graph.Judge.against_eager
+    calls = []
 
-    def listen(self, graph, compiled, call):
+    def listen(run, call, real=per_graph.observe, **options):
         calls.append([seed is not None for seed in call.seeds.values()])
-        return judge(self, graph, compiled, call)
+        return real(run, call, **options)
 
-    monkeypatch.setattr(per_graph.Judge, "against_eager", listen)
+    monkeypatch.setattr(per_graph, "observe", listen)
+    monkeypatch.setattr(judge, "observe", listen)
     step = checked(lambda w, total, x: (total.add_(x * 2), w.sin().sum(), w.cos().sum())[1:])
     weight, memory = torch.ones(4, requires_grad=True), torch.ones(5)
     step(weight, memory[:4], memory[1:])  # overlapping, so it runs eagerly
     assert calls == []
     for used in (0, 0, 1, 1):
         step(weight, torch.ones(4), torch.ones(4))[used].backward()
-    assert calls == [[], [True, False], [False, True]]
+    assert calls == [[], [], [True, False], [False, True]]
 
 
 def test_dynamo_does_not_trace_the_check():

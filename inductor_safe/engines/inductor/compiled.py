@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import re
+import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from inductor_safe.compat.core import storage_address
 from inductor_safe.compat.inductor import (
     assert_size_stride,
     metrics,
@@ -30,8 +35,15 @@ from inductor_safe.engines.inductor.scripts import Script, ScriptWriter
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut
 from inductor_safe.engines.running import as_event, run_source
+from inductor_safe.fallback.inspection import MOST_COPIED_BYTES, KernelComparison
 from inductor_safe.host.plain_eager import flushes_denormals
 from inductor_safe.selection.choices import Selection
+
+_OF_KERNELS_AND_ATEN = (RuntimeError, AssertionError, IndexError, ValueError)
+# A kernel's own word, and Inductor's when a tensor is not laid out as it was traced.
+_IS_A_DECLINE = re.compile(r"kernel declined the call|expected size|stride|out of bounds")
+
+_comparison: ContextVar[KernelComparison | None] = ContextVar("comparison", default=None)
 
 
 @dataclass(frozen=True)
@@ -60,22 +72,53 @@ class CompiledSegment:
         return CompiledSegment, (self.code, True)
 
     def __call__(self, fits: bool, arguments: list[Any]) -> Any:
+        failure = None
         if fits and not flushes_denormals():
-            given = arguments.copy()
-            for k in self.code.numbers:
-                dtype = torch.float64 if isinstance(given[k], float) else torch.int64
-                given[k] = torch.tensor(given[k], dtype=dtype, device="cpu")
+            if comparison := _comparison.get():
+                return self._compare(arguments, comparison)
             try:
-                if profiler_enabled():
-                    return as_event(self.code.name, self._call, given)
-                return self._call(given)
-            except Exception as error:
+                return self._run_kernels(arguments)
+            except _OF_KERNELS_AND_ATEN as error:
                 if self.code.writes_to_inputs and NOTHING_WRITTEN not in str(error):
                     raise
-                # If the program is to blame, ATen raises again, and at the op where eager does.
                 log.debug("%s gave up: %r", self.code.name, error)
+                failure = None if _IS_A_DECLINE.search(str(error)) else repr(error)
         record(KernelDeclined(self.code.name))
-        return self.code.by_aten.run(arguments)
+        # If the program is to blame, ATen raises again, and at the op where eager does.
+        results = self.code.by_aten.run(arguments)
+        if failure:
+            message = f"inductor_safe's {self.code.name} failed where ATen does not: {failure}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return results
+
+    def _run_kernels(self, arguments: list[Any]) -> Any:
+        given = arguments.copy()
+        for k in self.code.numbers:
+            dtype = torch.float64 if isinstance(given[k], float) else torch.int64
+            given[k] = torch.tensor(given[k], dtype=dtype, device="cpu")
+        if profiler_enabled():
+            return as_event(self.code.name, self._call, given)
+        return self._call(given)
+
+    def _compare(self, arguments: list[Any], comparison: KernelComparison) -> Any:
+        """A segment that writes to its inputs gets copies of all of them."""
+        places = [k for k, x in enumerate(arguments) if torch.is_tensor(x)]
+        written = {k: arguments[k] for k in places if self.code.writes_to_inputs}
+        homes = {storage_address(tensor) for tensor in written.values()}
+        storages = (tensor.untyped_storage() for tensor in written.values())
+        if len(homes) < len(written) or sum(x.nbytes() for x in storages) > MOST_COPIED_BYTES:
+            comparison.skip(self.code.name)
+            return self.code.by_aten.run(arguments)
+        own = [copy.deepcopy(x.detach()) if k in written else x for k, x in enumerate(arguments)]
+        try:
+            ours = [*self._run_kernels(own), *(own[k] for k in written)]
+        except _OF_KERNELS_AND_ATEN:  # a later call will decline too, or raise ATen's error
+            return self.code.by_aten.run(arguments)
+        results = self.code.by_aten.run(arguments)
+        for actual, expected in zip(ours, [*results, *written.values()], strict=True):
+            if torch.is_tensor(expected):
+                comparison.compare(self.code.name, actual, expected)
+        return results
 
 
 def _is_laid_out(tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -93,6 +136,13 @@ class InductorProgram:
 
     def __call__(self, arguments: list[Any], /) -> Any:
         return self.script.run(arguments)
+
+    def run_comparing(self, arguments: list[Any], comparison: KernelComparison) -> Any:
+        token = _comparison.set(comparison)
+        try:
+            return self.script.run(arguments)
+        finally:
+            _comparison.reset(token)
 
 
 class ProgramDraft:

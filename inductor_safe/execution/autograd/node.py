@@ -7,7 +7,6 @@ needs eager's own nodes gets them from a `repetition`, and the graph runs eagerl
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,8 +30,10 @@ from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, 
 from inductor_safe.execution.autograd.saving import Saved, SavedByNode, is_in_checkpoint
 from inductor_safe.execution.autograd.second_order import Differentiated
 from inductor_safe.execution.building import Builder, BuiltBackward, BuiltForward
+from inductor_safe.execution.inspected import run_inspected
 from inductor_safe.execution.specialization import Specialization
-from inductor_safe.fallback.inspection import BackwardCall
+from inductor_safe.fallback.inspection import BackwardCall, Outcome
+from inductor_safe.host import forking, interruptions
 from inductor_safe.host.ambient import Autocast
 
 MOST_BACKWARD_PROGRAMS = 32
@@ -59,7 +60,7 @@ class TrainingSpecialization(Specialization):
         self._has_output_hooks = any(root.follows for root in plan.roots)
         self._programs: dict[BackwardRequest, list[tuple[Guard, BuiltBackward]]] = {}
         self._settled_programs: set[int] = set()
-        self._lock = threading.RLock()
+        self._lock = forking.lock()
         self._refusal: EagerGraph | None = None  # once set, nothing more is compiled
         # The addend from a cast would come last, whatever its place in eager.
         is_mixed = any(plan.edges.count(weight) > 1 for weight in self.cast_weights)
@@ -101,16 +102,17 @@ class TrainingSpecialization(Specialization):
                     return program
             if self._refusal:
                 return None
-            try:
-                if sum(map(len, self._programs.values())) == MOST_BACKWARD_PROGRAMS:
-                    raise Untraceable(
-                        f"it needed more than {MOST_BACKWARD_PROGRAMS} backward traces"
-                    )
-                request = replace(self.request, values=values)
-                guard, program = self.builder.backward(request, self.built, wanted)
-            except Exception as error:
-                self._refusal = self.builder.why_eager(error)
-                return None
+            with interruptions.delivered():
+                try:
+                    if sum(map(len, self._programs.values())) == MOST_BACKWARD_PROGRAMS:
+                        raise Untraceable(
+                            f"it needed more than {MOST_BACKWARD_PROGRAMS} backward traces"
+                        )
+                    request = replace(self.request, values=values)
+                    guard, program = self.builder.backward(request, self.built, wanted)
+                except Exception as error:
+                    self._refusal = self.builder.why_eager(error)
+                    return None
             self._programs.setdefault(wanted, []).append((guard, program))
             return program
 
@@ -129,25 +131,34 @@ class TrainingSpecialization(Specialization):
     def run_backward(self, built: BuiltBackward, saved: Saved, gradients: list[Any]) -> Gradients:
         """It empties `saved` and `gradients`, so that each tensor is freed after its last use."""
         is_new = id(built) not in self._settled_programs
-        if is_new and (right := self._inspect(built, saved.start, gradients)) is not None:
-            return right
+        outcome = self._inspect(saved, gradients) if is_new else None
         lacks_some = is_new and any(gradient is None for gradient in gradients)
         inputs = saved.start.inputs if lacks_some and saved.start else None
         operands = [*saved.others, *saved.tensors, *[g for g in gradients if g is not None]]
         saved.clear()
         gradients.clear()
         with DisableAutocast():
-            addends = built.program(operands)
+            if outcome is None:
+                addends = built.program(operands)
+            else:
+                addends, outcome = run_inspected(built.program, operands, outcome, self._owners())
+                self._settled_programs.update([id(built)] * outcome.is_settled)
+                if outcome.instead is not None:  # An input's first edge carries all of it.
+                    right = dict(outcome.instead)
+                    return [right.pop(owner, None) for owner in self.edges]
         if inputs:
             self.limits.look_for_idle_inputs(inputs, self.plan.edges, addends)
         return [*addends, *[None] * len(self.cast_weights)]
 
-    def _inspect(
-        self, built: BuiltBackward, start: Start | None, gradients: Gradients
-    ) -> Gradients | None:
-        """The right addends, if the run-time check finds that the program's would be wrong."""
+    def _owners(self) -> list[tuple[int, torch.dtype]]:
+        """The argument that each addend belongs to in the end, and its dtype."""
+        specs: Any = self.builder.signature.inputs
+        weights = dict(enumerate(self.request.weights, len(specs)))
+        return [(i, specs[i].dtype) for i in (weights.get(k, k) for k in self.plan.edges)]
 
+    def _inspect(self, saved: Saved, gradients: Gradients) -> Outcome:
         def call() -> BackwardCall | None:
+            start = saved.start
             inputs = None if start is None or start.lacks_old_values else start.arguments()
             if start is None or inputs is None:
                 return None
@@ -158,16 +169,11 @@ class TrainingSpecialization(Specialization):
                 start.generator,
                 {root.output: gradient for root, gradient in pairs if gradient is not None},
                 frozenset(root.output for root in self.plan.roots if root.is_base),
+                saved.tensors,
             )
 
         inspector = self.builder.inspector
-        outcome = inspector.before_backward(call) if inspector else None
-        if outcome is None or outcome.is_settled:
-            self._settled_programs.add(id(built))
-        if outcome is None or outcome.instead is None:
-            return None
-        remaining = dict(outcome.instead)  # An input's first edge carries its whole gradient.
-        return [remaining.pop(owner, None) for owner in self.edges]
+        return inspector.before_backward(call) if inspector else Outcome(is_settled=True)
 
 
 class CompiledRegion(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inductor_safe.capture.edges import Tape, Target, target_of
 from inductor_safe.capture.plans import ForwardPlan, Request
-from inductor_safe.host.ambient import keeping_the_generator, set_generator
+from inductor_safe.host.generator import drawing_from, in_use
 
 Gradients = Sequence[Tensor | None]
 
@@ -56,7 +56,7 @@ class Start:
             for index in forward.likely_overwritten
             if inputs[index].nbytes <= _MOST_BYTES_OF_READ and inputs[index].is_contiguous()
         }
-        self.generator = torch.get_rng_state() if forward.plan.draws else None
+        self.generator = in_use().get_state() if forward.plan.draws else None
 
     def _versions_now(self) -> list[int]:
         tensors = [self.inputs[index] for index in self._held]
@@ -156,14 +156,8 @@ class Repetition:
                 hook.remove()
 
 
-@contextlib.contextmanager
-def _drawing_again(generator: Tensor | None) -> Iterator[None]:
-    if generator is None:  # Other threads may be drawing.
-        yield
-        return
-    with keeping_the_generator():
-        set_generator(generator)
-        yield
+def _drawing_again(state: Tensor | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if state is None else drawing_from(state)
 
 
 def targets_before(nodes: Sequence[Any], *, since: int = 0) -> set[Target]:

@@ -18,6 +18,7 @@ from inductor_safe.compat.core import (
     has_storage,
     is_functorch_wrapped_tensor,
 )
+from inductor_safe.fallback.inspection import MOST_COPIED_BYTES
 
 _PURE_NAMESPACES = {"aten", "prims", "quantized", "mkl", "mkldnn", "onednn", "inductor_safe"}
 _PURE_PACKAGES = {"torch", "_operator", "operator", "math", "builtins", "einops", "inductor_safe"}
@@ -38,8 +39,6 @@ _PURE_HIGHER_ORDER = {
     "wrap_with_autocast",
     "wrap_with_set_grad_enabled",
 }
-# Each of a check's runs needs its own copy of what the graph writes to.
-_MOST_WRITTEN_BYTES = 64 << 20
 _PRINTING = {"print", "_print"}
 _UNINITIALISED = {
     "empty",
@@ -110,14 +109,14 @@ def why_inputs_are_unfit(inputs: Sequence[Any]) -> str | None:
 def why_too_large(inputs: Sequence[Any], written: Collection[int]) -> str | None:
     tensors = tensors_in([inputs[position] for position in written])
     sizes = {storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
-    if sum(sizes.values()) > _MOST_WRITTEN_BYTES:
-        return f"it writes to more than {_MOST_WRITTEN_BYTES >> 20} MiB, which would be copied"
+    if sum(sizes.values()) > MOST_COPIED_BYTES:
+        return f"it writes to more than {MOST_COPIED_BYTES >> 20} MiB, which would be copied"
     return None
 
 
-def has_custom_backward(graph: GraphModule) -> bool:
-    names = (op_name(node) for node in all_nodes(graph) if node.op == "call_function")
-    return any(name.startswith(("apply_", "autograd_function")) for name in names)
+def forbids_saved_tensor_hooks(graph: GraphModule) -> bool:
+    """As `torch.func.grad` does."""
+    return any("saved_tensors_hooks" in op_name(node) for node in all_nodes(graph))
 
 
 def why_not_repeatable(graph: GraphModule, *, trust_custom_code: bool) -> str | None:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from inductor_safe.compat.core import top_saved_tensors_default_hooks
-from inductor_safe.host.ambient import Ambient, keeping_the_generator, set_generator
+from inductor_safe.host import generator
+from inductor_safe.host.ambient import Ambient
 from inductor_safe.verification.replay.standins import StandIns
 
 
@@ -34,15 +35,15 @@ class GraphCall:
     seeds: Mapping[int, Tensor | None] = field(default_factory=dict)
     from_loss: bool = False
     bases: frozenset[int] = frozenset()  # the outputs whose seed belongs to their base
-    # If it is known to draw nothing, the generator is left to other threads.
-    may_draw: bool = True
+    # Tensors that the real call has saved, which a rehearsal may save in the place of its own.
+    held: Sequence[Any] = ()
 
     @classmethod
     def now(cls, graph: GraphModule, inputs: Sequence[Any]) -> GraphCall:
         holders = graph.graph.find_nodes(op="placeholder")
         written = frozenset(i for i, node in enumerate(holders) if node.meta["written"])
         names = [node.meta["input_name"] for node in holders]
-        return cls(inputs, names, written, Ambient.current(), torch.get_rng_state())
+        return cls(inputs, names, written, Ambient.current(), generator.in_use().get_state())
 
     def stand_ins(self) -> StandIns:
         return StandIns(self.inputs, self.written)
@@ -54,10 +55,11 @@ class GraphCall:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Recreate the call's surroundings, and put the present ones back afterwards."""
-        keeping = keeping_the_generator() if self.may_draw else contextlib.nullcontext()
-        with keeping, self.ambient.applied(), _no_saved_tensor_hooks():
-            if self.may_draw:
-                set_generator(self.generator)
+        with (
+            generator.drawing_from(self.generator),
+            self.ambient.applied(),
+            _no_saved_tensor_hooks(),
+        ):
             yield
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +14,19 @@ from torch import Tensor
 
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.host.ambient import AUTOCAST_OFF
-from inductor_safe.verification.replay.effects import is_plain, storage_key
+from inductor_safe.host.generator import in_use as generator_in_use
+from inductor_safe.verification.replay.digests import describe
+from inductor_safe.verification.replay.effects import is_plain, storage_key, tensors_in
 from inductor_safe.verification.replay.graph_call import GraphCall
+from inductor_safe.verification.replay.lending import saving_into
 from inductor_safe.verification.replay.standins import StandIns
-from inductor_safe.verification.values.difference import Difference, Kind, compare_leaves
+from inductor_safe.verification.values.difference import (
+    Difference,
+    Kind,
+    compare_leaves,
+    significant_strides,
+)
+from inductor_safe.verification.values.nesting import Outline
 
 GENERATOR = "the random generator"
 
@@ -30,6 +41,16 @@ class Observation:
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
     backward_error: Exception | None = None
 
+    def keep_only_digests(self, originals: Sequence[Any]) -> None:
+        """Memory that is shared with `originals` is the same in every rehearsal."""
+        shared = {storage_key(tensor) for tensor in tensors_in(originals) if is_plain(tensor)}
+        for label, value in self.values.items():
+            if isinstance(value, Tensor) and is_plain(value) and storage_key(value) in shared:
+                layout = value.dtype, value.shape, value.storage_offset(), value.is_conj()
+                self.values[label] = Outline(repr([*layout, significant_strides(value)]))
+            else:
+                self.values[label] = digested(value)
+
     def note_values(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
         owners: dict[int, str] = {}
@@ -37,7 +58,7 @@ class Observation:
             if isinstance(value, Tensor) and is_plain(value) and value.numel():
                 owner = owners.setdefault(storage_key(value), label)
                 self.memory[label] = "its own" if owner == label else f"that of {owner}"
-        state = bytes(torch.get_rng_state().tolist())
+        state = bytes(generator_in_use().get_state().tolist())
         self.generator = f"state {hashlib.sha256(state).hexdigest()[:8]}"
 
     def note_gradients(
@@ -47,6 +68,8 @@ class Observation:
         leaves: Mapping[str, Tensor],
         *,
         retain_graph: bool = False,
+        as_digests: bool = False,
+        may_overwrite_seeds: bool = True,  # as some compiled backward passes do
     ) -> None:
         """Run the backward pass, outside autocast as torch recommends."""
         for position, output in enumerate(outputs if leaves else ()):
@@ -58,8 +81,19 @@ class Observation:
         if not self.seeds:
             return
         roots = [outputs[position] for position in self.seeds]
-        # A compiled backward may reuse the memory of its incoming gradients.
-        seeds = [StandIns([s], {0}).values[0] if is_plain(s) else s for s in self.seeds.values()]
+        seeds = list(self.seeds.values())
+        if may_overwrite_seeds:
+            seeds = [StandIns([s], {0}).values[0] if is_plain(s) else s for s in seeds]
+        digests: dict[str, Any] = {}
+
+        def digest_and_drop(label: str, gradient: Tensor | None) -> Tensor | None:
+            digests[label] = digested(gradient)
+            if gradient is None or digests[label] is gradient:
+                return None
+            return gradient.new_zeros(()).expand_as(gradient)
+
+        for label, leaf in leaves.items() if as_digests else ():
+            leaf.register_hook(functools.partial(digest_and_drop, label))
         try:
             with AUTOCAST_OFF.applied():
                 gradients = torch.autograd.grad(
@@ -70,7 +104,12 @@ class Observation:
         except Exception as error:
             self.backward_error = error
         else:
-            self.gradients = dict(zip(leaves, gradients, strict=True))
+            self.gradients = dict(zip(leaves, gradients, strict=True)) | digests
+
+
+def digested(value: Any) -> Any:
+    """Stands for a tensor in a comparison, and takes no memory."""
+    return Outline(describe(value)) if isinstance(value, Tensor) and is_plain(value) else value
 
 
 def output_label(position: int) -> str:
@@ -95,13 +134,13 @@ def _random_seed(output: Tensor, position: int) -> Tensor:
     return torch.empty_like(output).copy_(noise)
 
 
-def observe(run: Callable[..., Any], call: GraphCall) -> Observation:
+def observe(run: Callable[..., Any], call: GraphCall, *, as_digests: bool = False) -> Observation:
     """Rehearse `call` on a graph's callable, which takes and returns flat sequences."""
     seen = Observation()
     stand_ins = call.stand_ins()
     inputs = stand_ins.values
     histories = [getattr(value, "grad_fn", None) for value in inputs]
-    with call.rehearsal():
+    with call.rehearsal(), saving_into(call.held) if call.held else contextlib.nullcontext():
         try:
             outputs = list(run(*inputs))
         except InductorSafeError:
@@ -113,7 +152,8 @@ def observe(run: Callable[..., Any], call: GraphCall) -> Observation:
             {input_label(name): value for name, value in zip(call.names, inputs, strict=True)}
             | {output_label(i): value for i, value in enumerate(outputs)}
         )
-        seen.generator = seen.generator if call.may_draw else ""
+        if as_digests:
+            seen.keep_only_digests(call.inputs)
         if call.backward:
             outputs = [t._base if i in call.bases else t for i, t in enumerate(outputs)]
             # A write gives an input a new history, through which a gradient can come back.
@@ -123,7 +163,11 @@ def observe(run: Callable[..., Any], call: GraphCall) -> Observation:
             ]
             leaves = {gradient_label(call.names[i]): leaf for i, leaf in stand_ins.leaves.items()}
             guess = _all_but_the_loss(outputs) if call.from_loss and not call.seeds else []
-            seen.note_gradients(outputs, dict.fromkeys(guess) or call.seeds, leaves)
+            seeds = dict.fromkeys(guess) or call.seeds
+            seen.note_gradients(
+                outputs, seeds, leaves, as_digests=as_digests, may_overwrite_seeds=not call.held
+            )
+            seen.seeds = {} if as_digests else seen.seeds
     return seen
 
 

@@ -19,9 +19,9 @@ import torch
 
 from inductor_safe import settings
 from inductor_safe.verification.audit import find_backend
+from inductor_safe.verification.replay.digests import digest
 from inductor_safe.verification.reports.report import Status, shortened
 from inductor_safe.verification.runs.child import FinishedRun, Launcher
-from inductor_safe.verification.runs.digests import digest
 from inductor_safe.verification.runs.journal import workers_files
 from inductor_safe.verification.runs.launching import UserProgram
 from inductor_safe.verification.values.difference import Difference, Kind

@@ -28,8 +28,8 @@ from inductor_safe.errors import InductorSafeError
 from inductor_safe.fallback.limits import callers_line
 from inductor_safe.host import forking
 from inductor_safe.host.plain_eager import plain_eager
+from inductor_safe.verification.replay.digests import describe, digest, state_of
 from inductor_safe.verification.replay.state import reachable_tensors
-from inductor_safe.verification.runs.digests import describe, digest, state_of
 from inductor_safe.verification.values.nesting import leaves
 
 # Torch compiles for itself to run `cond` and its kin, and `verify` makes its own comparison.

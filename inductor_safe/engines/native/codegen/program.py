@@ -12,12 +12,14 @@ from inductor_safe.build.library import load_kernels
 from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op, Role
 from inductor_safe.engines.native.codegen import wrapper_names
+from inductor_safe.engines.native.codegen.comparison import compare_kernels
 from inductor_safe.engines.native.codegen.wrapper import Wrapper, write_wrapper
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
 from inductor_safe.engines.native.products.findings import Findings
 from inductor_safe.engines.native.products.launch import kernel_sources
 from inductor_safe.engines.running import as_event, compiled_source
 from inductor_safe.errors import BuildError
+from inductor_safe.fallback.inspection import KernelComparison
 from inductor_safe.host import environment
 
 
@@ -38,11 +40,15 @@ class NativeProgram:
             site.findings = findings
         self._run = self._bound_to(self._kernels)
 
-    def _bound_to(self, kernels: Mapping[str, Callable[..., bool]]) -> Callable[[list[Any]], Any]:
+    def _bound_to(
+        self, kernels: Mapping[str, Callable[..., bool]], comparison: KernelComparison | None = None
+    ) -> Callable[[list[Any]], Any]:
         names: dict[str, Any] = wrapper_names.namespace()
         names |= {"_constants": self.wrapper.constants, "_products": self.wrapper.sites}
         names |= {f"_{name}": kernel for name, kernel in kernels.items()}
         exec(self._code, names)
+        if comparison:
+            compare_kernels(names, self.wrapper.launches, comparison)
         return names["run"]
 
     @functools.cached_property
@@ -53,6 +59,9 @@ class NativeProgram:
 
     def __call__(self, arguments: list[Any], /) -> Any:
         return (self._run_with_events if profiler_enabled() else self._run)(arguments)
+
+    def run_comparing(self, arguments: list[Any], comparison: KernelComparison) -> Any:
+        return self._bound_to(self._kernels, comparison)(arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeProgram, (self.wrapper, self.decisions, self._machine)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from inductor_safe.build import pages
 from inductor_safe.compat.core import HigherOrderOperator, OpOverload, PythonPrinter
 from inductor_safe.engines.native.codegen.bindings import function_for
+from inductor_safe.engines.native.codegen.comparison import Launch
 from inductor_safe.engines.native.codegen.grains import most_on_one_thread
 from inductor_safe.engines.native.codegen.kernel import KernelSource, generate
 from inductor_safe.engines.native.lowering.plan import KernelStep, Plan
@@ -41,6 +42,7 @@ class Wrapper:
     constants: list[Any]
     kernels: list[KernelSource]  # one for each kernel step
     sites: dict[str, Site]  # `_products` in the source, by the names of their nodes
+    launches: list[Launch]
 
 
 @dataclass
@@ -93,6 +95,7 @@ class _WrapperWriter:
         self.kernels: list[KernelSource] = []
         self.functions: dict[str, str] = {}
         self.fallbacks: list[str] = []
+        self.launches: list[Launch] = []
         self.freezing, self.knows_settings = freezing, False
         self.sites: dict[str, Site] = {}
         self.run = _Function()
@@ -119,7 +122,9 @@ class _WrapperWriter:
         run.add([f"return {self._text(output.args[0])}"], output.all_input_nodes, [])
         header = [f"{name} = {function}" for function, name in self.functions.items()]
         lines = [*header, *self.fallbacks, "", "def run(_arguments):", *run.lines()]
-        return Wrapper("\n".join(lines) + "\n", self.constants, self.kernels, self.sites)
+        return Wrapper(
+            "\n".join(lines) + "\n", self.constants, self.kernels, self.sites, self.launches
+        )
 
     def _size(self, size: Any) -> str:
         return str(size) if isinstance(size, int) else self.printer.doprint(size)
@@ -302,6 +307,7 @@ class _WrapperWriter:
     def _fallback(self, step: KernelStep, source: KernelSource, results: str) -> str:
         """Writes the function that does a kernel's work with ATen calls, and returns its call."""
         call = f"_by_aten_{len(self.kernels)}({', '.join(leaf.name for leaf in step.leaves)})"
+        self.launches.append(Launch.of(step, source.name, call.partition("(")[0]))
         function = _Function()
         function.add([f"_declined({source.name!r})"], [], step.leaves)
         for member in step.members:
