@@ -59,6 +59,16 @@ struct Given : std::vector<at::Tensor> {
   }
 };
 
+// `load_constants` may have put a tensor of another kind in the place of the one that was traced.
+__attribute__((noinline)) inline bool is_as_traced(const Constants& constants, int k, int32_t dtype,
+                                                   at::IntArrayRef sizes, at::IntArrayRef strides) {
+  const at::Tensor& x = tensor_of(constants.at(k));
+  TORCH_CHECK(int32_t(x.scalar_type()) == dtype && x.sizes() == sizes, "a loaded constant is ",
+              x.scalar_type(), x.sizes(), ", where the package was exported for ",
+              at::ScalarType(dtype), sizes);
+  return x.strides() == strides && !x.is_neg() && !x.is_conj();
+}
+
 // `matmul` chooses its kernel by whether a weight requires a gradient, even with gradients off.
 __attribute__((noinline)) inline void take_constant(Results& to, const Constants& constants, int k,
                                                     bool requires_grad) {

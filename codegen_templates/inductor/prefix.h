@@ -129,7 +129,7 @@ SAFE_INLINE V on_one_vector(Call call, V x, More... more) {
 
 // The accumulator of a reduction. It keeps the whole row, so that the order in which the elements
 // are combined is the reducer's and not the loop's.
-template <class T>
+template <class T, int64_t short_row>
 class Row {
  public:
   SAFE_INLINE explicit Row(int64_t length)
@@ -137,7 +137,7 @@ class Row {
         data(length > short_row ? heap_.get() : stack_) {}
 
  private:
-  static constexpr int64_t short_row = 1024, padding = 16;
+  static constexpr int64_t padding = 16;
   alignas(64) T stack_[short_row + padding];
   const std::unique_ptr<T[]> heap_;
 

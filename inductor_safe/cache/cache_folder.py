@@ -51,6 +51,22 @@ def in_use() -> Path:
     return _private_instead(folder, why) if (why := why_untrusted(folder)) else folder
 
 
+def for_packages() -> Path:
+    """Beside the cache, so that a package whose path has been returned is never evicted."""
+    folder = chosen().with_name("inductor-safe-packages")
+    return Path(tempfile.mkdtemp(prefix="inductor_safe_")) if why_untrusted(folder) else folder
+
+
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A folder to build in and load from. The system's own may be mounted `noexec`."""
+    try:
+        make(folder := in_use())
+        return tempfile.TemporaryDirectory(prefix=".build_", dir=folder, ignore_cleanup_errors=True)
+    except OSError as error:
+        log.debug("building outside the cache, which cannot be written to: %s", error)
+        return tempfile.TemporaryDirectory(prefix="inductor_safe_")
+
+
 @functools.cache
 def _private_instead(folder: Path, why: str) -> Path:
     private = tempfile.mkdtemp(prefix="inductor_safe_")
@@ -165,7 +181,8 @@ def trim(folder: Path, limit: int, keep: Path | None = None) -> None:
     try:
         for path, status in sorted(files, key=lambda entry: entry[1].st_mtime_ns):
             # Locks are empty, and a name with a dot in front is still being written.
-            is_busy = path.name.startswith(".") and time.time() - status.st_mtime < _IDLE_SECONDS
+            is_unfinished = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            is_busy = is_unfinished and time.time() - status.st_mtime < _IDLE_SECONDS
             if excess > 0 and status.st_size and path != keep and not is_busy:
                 path.unlink(missing_ok=True)
                 excess -= status.st_size

@@ -17,7 +17,7 @@ from inductor_safe.capture.eager_calls import record_eager_call
 from inductor_safe.capture.layouts import SYMBOLIC, hint, hints, is_symbolic
 from inductor_safe.capture.plans import Policy
 from inductor_safe.capture.recorder import Recorder
-from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.capture.refusal import Untraceable, raise_if_our_fault
 from inductor_safe.capture.signature import Symbols
 from inductor_safe.compat.core import (
     HigherOrderOperator,
@@ -122,6 +122,7 @@ class Interceptor(TorchFunctionMode):
                 with enable_python_dispatcher() if broadcasts else contextlib.nullcontext():
                     result = func(*args, **kwargs)
             except Exception as error:
+                raise_if_our_fault(error)
                 # Its C++ reads data, or needs concrete sizes. An error of the program's own is
                 # raised again, by the second attempt or by eager at run time.
                 log.debug("%s is left to eager, since tracing it raised %r", name, error)

@@ -53,6 +53,7 @@ with required_of_torch():
     disable_current_modes = torch.utils._python_dispatch._disable_current_modes
     dispatch_dump = torch._C._dispatch_dump
     dispatch_library = torch._C._dispatch_library
+    function_mode_stack = torch.overrides._get_current_function_mode_stack
     get_current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
     has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
     has_storage = torch._C._has_storage

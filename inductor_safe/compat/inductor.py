@@ -20,7 +20,6 @@ with required_of_torch():
     from torch._C._dynamo.guards import assert_size_stride
     from torch._inductor import ir, metrics, virtualized
     from torch._inductor.async_compile import AsyncCompile
-    from torch._inductor.codecache import _HEADER_DIR as HEADER_FOLDER
     from torch._inductor.codecache import (
         AotCodeCompiler,
         CppCodeCache,

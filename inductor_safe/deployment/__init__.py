@@ -37,9 +37,10 @@ def aoti_compile_and_package(
 def aoti_load_package(path: File, run_single_threaded: bool = False) -> Any:
     """As `torch._inductor.aoti_load_package`, once it is sure that eager here is the same eager.
 
-    Raises `PackageError`, which names each difference, if it is not.
+    Raises `PackageError`, which names each difference, if it is not, or if the file is damaged.
     """
     from inductor_safe.deployment import loading, provenance
 
+    loading.require_whole(path)
     provenance.require_match(path)
     return loading.open_package(path, run_single_threaded)

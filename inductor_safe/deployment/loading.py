@@ -9,11 +9,16 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import zipfile
+import zlib
 from typing import Any
+
+from torch import Tensor
 
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.packages import AOTICompiledModel, AOTIModelPackageLoader
 from inductor_safe.deployment import provenance
+from inductor_safe.deployment.copies import placed_copy
 from inductor_safe.errors import PackageError
 
 
@@ -22,6 +27,7 @@ class LoadedPackage(AOTICompiledModel):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
+        self._loaded: dict[str, Tensor] = {}
         self._keywords, self._fixed_inputs = provenance.fixed_inputs(loader.get_metadata())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -31,6 +37,34 @@ class LoadedPackage(AOTICompiledModel):
                 if (actual := repr(given.get(position))) != text:
                     raise PackageError(f"the package was exported for {name}={text}, not {actual}")
         return super().__call__(*args, **kwargs)
+
+    def load_constants(
+        self,
+        constants_map: dict[str, Tensor],
+        *,
+        check_full_update: bool,
+        user_managed: bool = False,
+        allow_h2d_copy: bool = False,
+    ) -> None:
+        """torch's own copy takes a whole storage for the tensor, and may overrun its memory."""
+        given = {
+            name: tensor.detach() if user_managed else placed_copy(tensor.detach())
+            for name, tensor in constants_map.items()
+        }
+        super().load_constants(given, check_full_update=check_full_update, user_managed=True)
+        self._loaded |= given
+
+
+def require_whole(package: Any) -> None:
+    """torch's loader does not look at the archive's checksums."""
+    name = os.fspath(package) if isinstance(package, str | os.PathLike) else "the package"
+    try:
+        with zipfile.ZipFile(package) as archive:
+            damaged = archive.testzip()
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise PackageError(f"{name} is damaged, or is no .pt2 package: {error}") from error
+    if damaged:
+        raise PackageError(f"{name} is damaged: {damaged} does not match its checksum")
 
 
 def open_package(package: Any, run_single_threaded: bool = False) -> Any:

@@ -18,26 +18,24 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from inductor_safe import decisions, settings
+from inductor_safe.cache import cache_folder
 from inductor_safe.cache.atomic import replacing
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.compat.packages import package_aoti
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.deployment import provenance
 from inductor_safe.deployment.as_cpp import exported_calls
+from inductor_safe.deployment.copies import ALIGNMENT, as_constant, placed_copy
 from inductor_safe.deployment.flat_program import FlatProgram
 from inductor_safe.deployment.loading import open_package
 from inductor_safe.deployment.recorded import record
 from inductor_safe.engines.inductor.ahead_of_time import NotOneSegment, PackageLowering
 from inductor_safe.errors import PackageError, SettingError
-from inductor_safe.host import environment
+from inductor_safe.host import jobs
 from inductor_safe.host.generator import drawing_from
 from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.tensors.bits import same_bits
 from inductor_safe.verification.values.difference import compare_leaves
-
-# On some CPUs MKL's order of summation depends on where in a cache line an operand starts. Weights
-# that are mapped from a file may start anywhere.
-_ALIGNMENT = 64
 
 # The one value that each of these options can have in a package of ours, and why.
 _FIXED = {
@@ -54,6 +52,11 @@ def make_package(exported: ExportedProgram, destination: Any, configs: Mapping[s
     _check_arguments(exported, destination)
     program = FlatProgram(exported)
     options = _options(configs, program)
+    work = functools.partial(_make, program, options, destination)
+    return jobs.run(work, "building a package")
+
+
+def _make(program: FlatProgram, options: dict[str, Any], destination: Any) -> Any:
     with plain_eager(), tempfile.TemporaryDirectory(prefix="inductor_safe_") as scratch:
         expected, written = _run_eagerly(program)
         _require_own_memory(program.state, written)
@@ -100,41 +103,6 @@ def _options(configs: Mapping[str, Any], program: FlatProgram) -> dict[str, Any]
     }
 
 
-def _shift(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() % _ALIGNMENT
-
-
-def _shifted_storage(tensor: Tensor) -> torch.UntypedStorage:
-    """A copy of the storage, after as many bytes as put it in the same place in a cache line."""
-    source, shift = tensor.untyped_storage(), _shift(tensor)
-    storage = torch.zeros(
-        shift + source.nbytes(), dtype=torch.uint8, device="cpu"
-    ).untyped_storage()
-    storage[shift:].copy_(source)
-    return storage
-
-
-def _laid_out_like(tensor: Tensor, storage: torch.UntypedStorage, skipped: int = 0) -> Tensor:
-    made = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    made.set_(storage, tensor.storage_offset() + skipped, tensor.shape, tensor.stride())
-    return made.requires_grad_(tensor.requires_grad)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    storage, shift = _shifted_storage(tensor), _shift(tensor)
-    return _laid_out_like(tensor, storage[shift:] if shift else storage)
-
-
-def _as_constant(tensor: Tensor) -> Tensor:
-    """A package aligns each storage, so a weight that was not aligned gets an offset in its own."""
-    skipped, rest = divmod(_shift(tensor), tensor.itemsize)
-    return (
-        _laid_out_like(tensor, _shifted_storage(tensor), skipped)
-        if skipped and not rest
-        else tensor
-    )
-
-
 def _bytes_of(tensor: Tensor) -> range:
     span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     return range(
@@ -158,8 +126,8 @@ def _labelled(results: Sequence[Any], inputs: Sequence[Tensor]) -> dict[str, Any
 
 def _run_eagerly(program: FlatProgram) -> tuple[dict[str, Any], list[str]]:
     """Eager's results, and the names of the state that it writes to."""
-    inputs = [*map(_copy, program.inputs)]
-    state = {name: _copy(tensor) for name, tensor in program.state.items()}
+    inputs = [*map(placed_copy, program.inputs)]
+    state = {name: placed_copy(tensor) for name, tensor in program.state.items()}
     versions = {name: tensor._version for name, tensor in state.items()}
     with drawing_from(None):
         results = program.module(*inputs, *state.values())
@@ -172,9 +140,9 @@ def _run_eagerly(program: FlatProgram) -> tuple[dict[str, Any], list[str]]:
 
 
 def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
-    state = {name: _as_constant(tensor) for name, tensor in program.state.items()}
+    state = {name: as_constant(tensor) for name, tensor in program.state.items()}
     shifts = {
-        name: tensor.data_ptr() % _ALIGNMENT
+        name: tensor.data_ptr() % ALIGNMENT
         for name, tensor in program.state.items()
         if tensor.data_ptr() % tensor.itemsize and name not in written
     }
@@ -198,13 +166,13 @@ def _build(program: FlatProgram, written: Sequence[str]) -> list[Any]:
         warnings.warn(
             f"this package fuses nothing, since {reason}. It gives eager's bits at eager's speed.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=1,
         )
     return build(None, [])
 
 
 def _compare(package: Path, program: FlatProgram, expected: dict[str, Any]) -> None:
-    inputs = [*map(_copy, program.inputs)]
+    inputs = [*map(placed_copy, program.inputs)]
     with drawing_from(None):
         results = open_package(package).loader.boxed_run(list(inputs))
     if differences := compare_leaves(_labelled(results, inputs), expected, strides=True):
@@ -219,7 +187,7 @@ def _deliver(package: Path, destination: Any) -> Any:
         return destination
     if destination is None:
         name = hashlib.sha256(package.read_bytes()).hexdigest()[:32]
-        destination = str(environment.cache_dir() / "packages" / f"{name}.pt2")
+        destination = str(cache_folder.for_packages() / f"{name}.pt2")
     else:
         Path(destination).parent.mkdir(parents=True, exist_ok=True)  # not private, as a cache is
     with replacing(Path(destination)) as staged:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.machinery
+import inspect
 import operator
 import os
 import re
@@ -91,6 +92,19 @@ def _is_torchs(value: Any) -> bool:
     if home == "functools":
         return inner is not None and _is_torchs(inner)
     return home.partition(".")[0] in _NOT_THE_USERS and _is_torchs(inner)
+
+
+def is_torchs_throughout(function: Any) -> bool:
+    """Whether nobody has replaced or wrapped `function`, or what it calls by name."""
+    if not _is_torchs(function) or not isinstance(
+        code := inspect.unwrap(function), types.FunctionType
+    ):
+        return False
+    callees = [code.__globals__.get(name) for name in code.__code__.co_names]
+    helpers = [x for x in callees if isinstance(x, types.FunctionType)]
+    names = {name for helper in helpers for name in helper.__code__.co_names}
+    owners = (code.__globals__, vars(torch), vars(torch.Tensor))
+    return all(map(_is_torchs, [*callees, *(o[n] for o in owners for n in names if n in o)]))
 
 
 def aliases() -> list[tuple[str, str]]:

@@ -42,7 +42,8 @@ def dry_run(
     args, kwargs = map_aggregate(arguments, stand_in)
     try:
         results = list(tensors_in(op(*args, **kwargs)))
-    except Exception as error:  # the same call will raise it, or not, when the program runs
+    except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
+        # The same call will raise it, or not, when the program runs.
         raise Refusal(f"ATen raises {type(error).__name__}") from error
     require(len(results) >= len(outputs), "the trace has too many outputs")
     return tuple(_agreed(*pair, hints) for pair in zip(outputs, results, strict=False))

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -13,7 +14,8 @@ import pytest
 import torch
 
 import inductor_safe
-from inductor_safe.deployment import making, provenance
+from inductor_safe.cache import cache_folder
+from inductor_safe.deployment import copies, making, provenance
 from inductor_safe.errors import PackageError, SettingError
 from inductor_safe.testing import assert_same_bits
 
@@ -142,6 +144,37 @@ def test_a_package_for_another_eager_is_refused(documented, change, message):
         inductor_safe.aoti_load_package(with_record(documented[0] / "scorer.pt2", change))
 
 
+def test_a_package_with_one_wrong_bit_is_refused(documented):
+    content = bytearray((documented[0] / "scorer.pt2").read_bytes())
+    content[content.index(b"\x7fELF") + 5000] ^= 1
+    with pytest.raises(PackageError, match=r"is damaged: .*\.so does not match its checksum"):
+        inductor_safe.aoti_load_package(io.BytesIO(content))
+
+
+def test_constants_with_other_strides_or_offsets_give_eagers_bits(tmp_path):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.randn(8, 19), requires_grad=False)
+
+        def forward(self, x):
+            return (x * self.scale + 1).softmax(-1)
+
+    model, x = Scaled(), torch.randn(8, 19)
+    path = inductor_safe.aoti_compile_and_package(torch.export.export(model, (x,)))
+    assert not Path(path).is_relative_to(cache_folder.chosen())  # where it could be evicted
+    package = inductor_safe.aoti_load_package(shutil.move(path, tmp_path))
+    turned, inner = torch.randn(19, 8).t(), torch.randn(999, 8, 19)[7]
+    for scale, is_fused in ((turned, False), (inner, True), (torch.randn(19).expand(8, 19), False)):
+        model.scale.data = scale
+        package.load_constants(model.state_dict(), check_full_update=True)
+        assert_same_bits(package(x), model(x))
+        assert ("aten::softmax" not in ops_called(package, x)) == is_fused
+    package.load_constants({"scale": torch.randn(8, 19).double()}, check_full_update=True)
+    with pytest.raises(RuntimeError, match=r"a loaded constant is Double\[8, 19\]"):
+        package(x)
+
+
 class Counter(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -179,8 +212,8 @@ class Memory(torch.nn.Module):
 @pytest.mark.filterwarnings("error:this package fuses nothing")
 def test_a_package_that_writes_to_its_state_and_returns_a_view_of_it():
     model, file = Memory(), io.BytesIO()
-    assert making._as_constant(model.table).storage_offset() == 1
-    assert making._copy(model.table).data_ptr() % 64 == 4
+    assert copies.as_constant(model.table).storage_offset() == 1
+    assert copies.placed_copy(model.table).data_ptr() % 64 == 4
     inductor_safe.aoti_compile_and_package(
         torch.export.export(model, (torch.randn(9999),)), package_path=file
     )

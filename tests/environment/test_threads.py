@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from inductor_safe import decisions
 from inductor_safe.build import library
 from inductor_safe.capture import tracing
+from inductor_safe.engines.inductor import build
 from inductor_safe.host import environment, jobs
 from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.testing import assert_same_bits
@@ -143,6 +144,41 @@ def on_a_small_stack():
 
 def test_a_kernel_fits_a_small_stack():
     assert in_a_process(on_a_small_stack)
+
+
+def many_rows_and_blocks(x):
+    return [(x * k).sum(-1) for k in range(2, 26)], sum((x * k).exp() for k in range(2, 22))
+
+
+def inductors_on_a_small_stack():
+    x = values(3, 1000, dtype=torch.float64)
+    options = {"engine": "inductor", "max_fusion_size": 999}
+    compiled = torch.compile(many_rows_and_blocks, backend="inductor_safe", options=options)
+    compiled(x)
+    threading.stack_size(192 * 1024)
+    with decisions.listening(all_threads=True) as heard:
+        assert_same_bits(in_a_thread(lambda: compiled(x)), many_rows_and_blocks(x))
+    return not heard
+
+
+def test_so_does_a_kernel_of_the_inductor_engine():
+    assert in_a_process(inductors_on_a_small_stack)
+
+
+def where_inductors_files_go():
+    loaded, load = [], build.KernelCache._load_library
+    build.KernelCache._load_library = lambda path, key: loaded.append(path) or load(path, key)
+    torch.compile(light, backend="inductor_safe", options={"engine": "inductor"})(torch.ones(9))
+    return loaded
+
+
+@pytest.mark.parametrize("limit", ["2048", "8"])
+def test_the_inductor_engine_loads_from_the_cache_and_keeps_to_its_limit(empty, limit):
+    """The temporary folder may be mounted `noexec`."""
+    loaded = empty.run(where_inductors_files_go, INDUCTOR_SAFE_CACHE_MIB=limit)
+    assert loaded and all(path.startswith(str(empty.ours)) for path in loaded)
+    headers = list(empty.cache.parent.rglob("*.[gp]ch"))
+    assert [path.is_relative_to(empty.ours) for path in headers] == [True] * (limit == "2048")
 
 
 def split_or_multiplied(x, weight):

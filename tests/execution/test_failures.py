@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 
+from inductor_safe.capture import recorder
 from inductor_safe.decisions import Cause, EagerGraph, listening
 from inductor_safe.errors import BuildError, FallbackError
 from inductor_safe.testing import assert_same_bits
@@ -56,6 +57,12 @@ def test_a_failed_build_warns_once_and_gives_eager_bits(role):
 def test_a_failed_build_raises_on_request(role):
     with pytest.raises(BuildError):
         two_steps(torch.compile(program, backend=backend_with(failing_on(role))))
+
+
+def test_a_slip_in_the_recorder_is_not_taken_for_an_op_that_cannot_be_traced(monkeypatch):
+    monkeypatch.delattr(recorder, "_QUERIES")
+    with pytest.raises(NameError, match="_QUERIES"):
+        compiled(lambda x: x + 1)(torch.ones(3))
 
 
 def test_a_tensor_off_the_cpu():

@@ -1,5 +1,8 @@
 """A compiled step of `torch.optim` runs as kernels, and leaves what eager's step leaves."""
 
+import functools
+import sys
+
 import pytest
 import torch
 from torch import nn, optim
@@ -73,6 +76,40 @@ def test_16_bits_with_foreach(name, dtype):
     options = options | {"foreach": True, "lr": 0.3}
     strict = {"on_mismatch": "raise"}
     assert graphs_of_exact_run(kind, options, lambda: parameters(dtype), options=strict)
+
+
+def scalar(value, dtype=torch.float32):
+    return torch.tensor(value, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (optim.Adam, {"betas": (scalar(0.9), scalar(0.999))}),
+        (optim.AdamW, {"betas": (scalar([0.9], torch.double), scalar([0.99], torch.double))}),
+        (optim.Adam, {"decoupled_weight_decay": True, "weight_decay": scalar(0.1), "eps": 1}),
+        (optim.SGD, {"weight_decay": scalar(0.1), "momentum": 1, "dampening": 0.5}),
+        (optim.RMSprop, {"maximize": True, "weight_decay": 1, "alpha": 0}),
+        (optim.Adagrad, {"initial_accumulator_value": 1, "maximize": True, "weight_decay": 0.1}),
+    ],
+)
+def test_tensors_and_integers_for_arguments(kind, options):
+    assert graphs_of_exact_run(kind, options, lambda: parameters()[:2])
+
+
+@pytest.mark.parametrize("name", ["sgd", "_single_tensor_sgd", "add_"])
+def test_an_update_that_is_wrapped_anywhere_sees_the_real_tensors(monkeypatch, name):
+    owner = torch.Tensor if name == "add_" else sys.modules["torch.optim.sgd"]
+    original, sizes = getattr(owner, name), set()
+
+    @functools.wraps(original)
+    def wrapped(first, *args, **options):
+        sizes.add((first[0] if isinstance(first, list) else first).numel())
+        return original(first, *args, **options)
+
+    monkeypatch.setattr(owner, name, wrapped, raising=False)
+    assert not graphs_of_exact_run(optim.SGD, {})
+    assert 2 not in sizes
 
 
 def test_other_updates_stay_eager():

@@ -6,20 +6,21 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_safe.compat.inductor import AotCodeCompiler, V, ir
 from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op
 from inductor_safe.engines.inductor import SELF_CHECK, build
-from inductor_safe.engines.inductor.boxed import condition_text
+from inductor_safe.engines.inductor.boxed import boxed, condition_text
 from inductor_safe.engines.inductor.buffers import Value, contiguous, fixed
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
+from inductor_safe.host.generator import drawing_from
 
 _CONDITIONS, _EXPORTED_CALLS, _PLACES = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS", "SAFE_PLACES"
+_CONSTANTS_FIT = "SAFE_CONSTANTS_FIT"
 _CLONED_OUTPUT = re.compile(r"aoti_torch_clone\((.*), &(output_handles\[\d+\])\);")
 
 
@@ -39,6 +40,7 @@ class PackageWrapper(CppWrapper):
         self.prefix.writeline("const safe::WithoutAutocast without_autocast;")
         move = f"safe::move_constants(*constants_, {{{_PLACES}}})"
         self.prefix.writeline(f"[[maybe_unused]] static const bool are_moved = {move};")
+        self.prefix.writeline(f"const bool constants_fit = {_CONSTANTS_FIT};")
         self.prefix.writeline("try {")
         super()._write_input_preamble()
 
@@ -135,7 +137,7 @@ class PackageLowering(SegmentLowering):
     def _when_kernels_apply(self) -> str:
         if not self.has_kernels:
             return "false"
-        tests = ["is_the_same_eager()", "!why_not_exported_for(given)"]
+        tests = ["constants_fit", "is_the_same_eager()", "!why_not_exported_for(given)"]
         tests += map(condition_text, self.conditions())
         for k, buffer in enumerate(self.graph_inputs_original.values()):
             layout = buffer.get_layout()
@@ -144,6 +146,16 @@ class PackageLowering(SegmentLowering):
             )
             tests.append(f"given.is_laid_out({k}, {{{sizes}}}, {{{strides}}})")
         return " && ".join(tests + ["given.share_no_memory()"] * self.segment.writes_to_inputs)
+
+    def _constants_fit(self) -> str:
+        """Every test runs, since each raises for another dtype or shape."""
+        tests = ["true"]
+        for name, number in self.constant_numbers.items():
+            tensor = self.state[name]
+            layout = (f"{{{', '.join(map(str, x))}}}" for x in (tensor.shape, tensor.stride()))
+            arguments = ", ".join([str(number), boxed(tensor.dtype, lambda _: None), *layout])
+            tests.append(f"safe::is_as_traced(*constants_, {arguments})")
+        return " & ".join(tests)
 
     def build(
         self,
@@ -165,13 +177,14 @@ class PackageLowering(SegmentLowering):
             wrapper = _CLONED_OUTPUT.sub(r"\2 = safe::copied_out(\1);", wrapper)
             places = (f"{{{self.constant_numbers[name]}, {at}}}" for name, at in shifts.items())
             wrapper = wrapper.replace(_PLACES, ", ".join(places))
+            wrapper = wrapper.replace(_CONSTANTS_FIT, self._constants_fit())
             wrapper = wrapper.replace(_CONDITIONS, self._when_kernels_apply())
             wrapper = wrapper.replace(_EXPORTED_CALLS, exported_calls(self.constant_numbers))
             # The machine that runs a package may have other threads than the one that built it.
             kernels = re.sub(r"(#pragma omp parallel) num_threads\(\d+\)", r"\1", kernels)
             build.announce(f"{wrapper}\n{kernels}")
             compile_library = build.with_exact_options(AotCodeCompiler.compile)
-            with torch.random.fork_rng(devices=[]):  # it draws a number for large weights
+            with drawing_from(None):  # it draws a number for large weights
                 return compile_library(
                     AotCodeCompiler,
                     self,

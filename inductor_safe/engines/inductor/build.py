@@ -13,7 +13,6 @@ import operator
 import os
 import re
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,12 +21,12 @@ from typing import Any
 
 import torch
 
+from inductor_safe import settings
 from inductor_safe.build.libraries import keeping_denormals, note_compiler
 from inductor_safe.build.toolchain import AVX2_FLAGS, AVX512_FLAGS
 from inductor_safe.cache import cache_folder
 from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.compat.inductor import (
-    HEADER_FOLDER,
     AsyncCompile,
     CppCodeCache,
     CppCompileError,
@@ -58,6 +57,8 @@ EXACT_FLAGS = ("fno-fast-math", "fno-unsafe-math-optimizations", "ffp-contract=o
 _REPLACED = {"O3": ("O2", "fpeel-loops"), "march=native": (), "Wall": ("w",), "g1": ()}
 # For the same reason: Inductor names these where the CPU has them, and our kernels need none.
 _RARER_INSTRUCTIONS = re.compile(r"-m(amx-\S+|avx512(bf16|fp16|vnni)|avxvnni)\b")
+# The header of a C++ wrapper takes hundreds of MiB, and would push all else out of a small cache.
+_SMALLEST_CACHE_WITH_HEADERS = 1 << 30
 
 
 class ExactOptions(CppTorchDeviceOptions):
@@ -86,21 +87,32 @@ def with_exact_options(function: Any, **names: Any) -> Callable[..., Any]:
     )
 
 
-def _precompile(*args: Any, **kwargs: Any) -> str:
-    if not os.path.exists(_precompiled(*args, **kwargs)):  # a cache was cleaned since
-        _precompiled.cache_clear()
-    return _precompiled(*args, **kwargs)
+def _precompile(header: str, *args: Any, **kwargs: Any) -> str:
+    """The file to include. A precompiled header lies in our cache, and counts towards its limit."""
+    folder = environment.cache_dir() / "headers"
+    try:
+        if settings.cache_limit() >= _SMALLEST_CACHE_WITH_HEADERS:
+            cache_folder.make(folder)
+            if not all(map(os.path.exists, _precompiled(folder, header, *args, **kwargs))):
+                _precompiled.cache_clear()  # one has been evicted since
+            for file in (files := _precompiled(folder, header, *args, **kwargs)):
+                cache_folder.note_use(file)
+            return str(files[0])
+    except OSError as error:
+        log.debug("%s is not precompiled: %s", header, error)
+    return str(environment.templates_dir() / header)
 
 
 @functools.cache
-def _precompiled(*args: Any, **kwargs: Any) -> str:
-    """Precompiled headers are large and slow to make, so they lie where Inductor shares its own."""
-    folder = Path(HEADER_FOLDER)
-    if cache_folder.why_untrusted(folder):
-        folder = environment.cache_dir() / "headers"
+def _precompiled(folder: Path, *args: Any, **kwargs: Any) -> list[Path]:
+    """The header, and then what the compiler has made of it."""
     names = {"_HEADER_DIR": str(folder), "_HEADER_LOCK_DIR": str(folder / "locks")}
     stock = seeing(precompile_header.__wrapped__, CppTorchDeviceOptions=ExactOptions, **names)
-    return stock(*args, **kwargs)
+    header = Path(stock(*args, **kwargs))
+    made = list(folder.glob(f"{header.name}.*"))
+    for file in made:
+        cache_folder.note_write(file, file.stat().st_size)
+    return [header, *made]
 
 
 def announce(code: str) -> None:
@@ -153,7 +165,7 @@ class _KeptByUs(CppPythonBindingsCodeCache):
                 note_compiler()
         if path in _functions:
             return lambda: _functions[path]
-        scratch = tempfile.TemporaryDirectory(prefix="inductor_safe_")
+        scratch = cache_folder.scratch()
         load_async = with_exact_options(
             CppCodeCache.load_async,
             write=functools.partial(write_source, specified_dir=scratch.name),

@@ -34,6 +34,8 @@ from inductor_safe.host import environment
 from inductor_safe.ir.expr import BlockCall, Reduce
 
 _LANE = sympy.Symbol("lane", integer=True, nonnegative=True)
+# The rest comes from the heap, so that a loop's rows and blocks take at most about 64 KiB of stack.
+_MOST_ROWS_ON_STACK, _SHORT_ROW, _MOST_BLOCKS_ON_STACK = 4, 1024, 8
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,9 @@ class _InVectors(CppKernel):
         ]:
             position, length = position * size + variable, length * size
         elements = cexpr_index(length)
-        self.reduction_prefix.writeline(f"Row<{lane_of(reduce.args[0].dtype)}> {row}({elements});")
+        room = _SHORT_ROW if len(self._rows) < _MOST_ROWS_ON_STACK else 0
+        kind = f"Row<{lane_of(reduce.args[0].dtype)}, {room}>"
+        self.reduction_prefix.writeline(f"{kind} {row}({elements});")
         self.stores.writeline(f"write_vector({row}.data + {cexpr_index(position)}, {value});")
         results = [f"{row}_result{part}" for part in range(reduce.parts)]
         for result in results:
@@ -273,8 +277,9 @@ class VectorLoop(_InVectors, CppVecKernel):
         if key not in self._called and self.has_blocks and self.compute is self._current_pass:
             blocks = []
             for _ in operands:
-                room = f"Scratch<{lane_of(tile.dtype)}, {self.tiling_factor}>"
-                blocks.append(f"{self.kept_for_block(f'{room}({len(self._declarations)})')}.data")
+                number, size = len(self._declarations), self.tiling_factor
+                room = f"Scratch<{lane_of(tile.dtype)}, {size * (number < _MOST_BLOCKS_ON_STACK)}>"
+                blocks.append(f"{self.kept_for_block(f'{room}({size} /* {number} */)')}.data")
             pairs = zip(blocks, operands, strict=True)
             spills = [f"write_vector({block} + i, {operand});" for block, operand in pairs]
             self._passes.append((self.compute, spills, self._routine_call(tile, "length", blocks)))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inductor_safe.execution.optimizers.updates import FusedUpdates, Update
+from inductor_safe.host import overrides
 
 # By module, the function that updates one group, and whether its last list counts steps.
 _UPDATES = {
@@ -38,8 +39,8 @@ def with_fused_update(step: Callable[..., Any], updates: FusedUpdates) -> Callab
 
     def update(*lists: Any, **options: Any) -> None:
         function = names[name]
-        is_torchs = getattr(function, "__module__", None) == names["__name__"]
-        if is_torchs and all(type(items) is list for items in lists):
+        # Anyone else's code could look at the stand-ins, or count its calls.
+        if overrides.is_torchs_throughout(function) and all(type(x) is list for x in lists):
             updates.run(Update(function, lists, options, counts_steps))
         else:
             function(*lists, **options)

@@ -15,6 +15,7 @@ from inductor_safe.compat.core import (
     FakeTensorMode,
     ShapeEnv,
     TorchDispatchMode,
+    enable_python_dispatcher,
     has_kernel_for,
 )
 
@@ -99,7 +100,7 @@ def graph_of(recorder: UpdateRecorder, dtype: torch.dtype, count: int) -> GraphM
 
     def evaluate(op: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-        with mode:
+        with mode, enable_python_dispatcher():  # as a trace does, for the symbolic length
             return op(*args, **kwargs)
 
     given = [

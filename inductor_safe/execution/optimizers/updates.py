@@ -10,17 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, GraphModule
 
+from inductor_safe.capture.refusal import summary
 from inductor_safe.compat.core import (
+    function_mode_stack,
     get_current_dispatch_mode,
     in_function_transform,
     reinterpret_tensor,
 )
 from inductor_safe.decisions import Cause, log, record
 from inductor_safe.engines.interface import Engine, Program
-from inductor_safe.errors import BuildError, InductorSafeError, MismatchWarning
+from inductor_safe.errors import InductorSafeError, MismatchWarning
 from inductor_safe.execution.optimizers.update_graph import NotElementwise, UpdateRecorder, graph_of
 from inductor_safe.fallback.fallback import Fallback, because
+from inductor_safe.host import interruptions, jobs
 from inductor_safe.host.plain_eager import plain_eager
 from inductor_safe.tensors.bits import same_bits
 
@@ -72,11 +76,14 @@ class FusedUpdates:
             with UpdateRecorder(stand_ins) as recorder:
                 update.run_on([[*stand_ins, *steps]])
         except (NotElementwise, RuntimeError) as error:  # eager's own error is raised by its run
+            if type(error) not in (NotElementwise, RuntimeError, NotImplementedError):
+                raise  # such as a timeout from the program's signal handler
             log.debug("an optimizer's update runs eagerly: %s", error)
             return False
         key = (dtype, count, *recorder.calls)
         if key not in self._programs:
-            self._programs[key] = self._build(update, recorder, rows, count)
+            with interruptions.delivered():
+                self._programs[key] = self._build(update, recorder, rows, count)
         program = self._programs[key]
         if program is None:
             return False
@@ -93,15 +100,20 @@ class FusedUpdates:
     def _build(
         self, update: Update, recorder: UpdateRecorder, rows: list[list[Tensor]], count: int
     ) -> Program | None:
-        with plain_eager():
-            graph = graph_of(recorder, rows[0][0].dtype, count)
-        fallback = Fallback(graph, self._on_fallback)
+        def compile_update() -> Program:
+            with plain_eager():
+                graph = graph_of(recorder, rows[0][0].dtype, count)
+            return self._engine.compile(graph, "inference")
+
+        fallback = Fallback(GraphModule({}, Graph()), self._on_fallback)
         try:
-            program = self._engine.compile(graph, "inference")
-        except BuildError as error:
+            program = jobs.run(
+                compile_update, f"compiling the update of {update.function.__name__}"
+            )
+        except Exception as error:
             if self._on_mismatch == "raise":
                 raise
-            fallback.announce(because(Cause.COMPILE_FAILED, str(error)))
+            fallback.announce(because(Cause.COMPILE_FAILED, summary(error)))
             return None
         record(program.decisions)
         row = max(rows, key=lambda row: row[0].numel())
@@ -126,7 +138,8 @@ def _sets(update: Update) -> dict[Any, list[list[Tensor]]] | None:
     options = update.options
     if any(map(options.get, _OTHER_PATHS)) or options.get("grad_scale") is not None:
         return None
-    if get_current_dispatch_mode() or in_function_transform() or torch.is_grad_enabled():
+    is_watched = get_current_dispatch_mode() or _has_users_function_mode()
+    if is_watched or in_function_transform() or torch.is_grad_enabled():
         return None
     sets: dict[Any, list[list[Tensor]]] = defaultdict(list)
     spans = []
@@ -147,6 +160,11 @@ def _sets(update: Update) -> dict[Any, list[list[Tensor]]] | None:
     # With memory in common, the order of the parameters would matter.
     pairs = itertools.pairwise(sorted(spans))
     return None if any(start + size > after for (start, size), (after, _) in pairs) else sets
+
+
+def _has_users_function_mode() -> bool:
+    """`torch.set_default_device` is a mode too, which an update's calls pass through."""
+    return any(type(mode).__module__ != "torch.utils._device" for mode in function_mode_stack())
 
 
 def _is_plain(tensor: Tensor) -> bool:
