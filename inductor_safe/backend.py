@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from inductor_safe import compat, settings
 from inductor_safe.compat.stock import SkipFrame, StockInductor
-from inductor_safe.decisions import Cause
+from inductor_safe.decisions import Cause, EagerGraph
 from inductor_safe.errors import UnsupportedTorchError
 from inductor_safe.fallback.fallback import Fallback, because
+
+_NO_GRAPH = GraphModule({}, Graph())
 
 missing_hook: str | None = None
 try:
@@ -66,6 +68,19 @@ class Backend:
         chosen = settings.read(mode, options)
         updates = FusedUpdates(pipeline.engine_for(chosen), chosen.on_mismatch, chosen.on_fallback)
         return lambda step: with_fused_update(step, updates)
+
+    def report_fallback(
+        self,
+        why: EagerGraph,
+        crash: Exception | None,
+        mode: str | None,
+        options: Mapping[str, Any] | None,
+    ) -> None:
+        """For a call that runs uncompiled before it has a graph."""
+        chosen = settings.read(mode, options)
+        if crash and chosen.on_mismatch == "raise":
+            raise crash
+        Fallback(_NO_GRAPH, chosen.on_fallback).announce(why)
 
     def __reduce__(self) -> str:
         # Copies of the compile arguments keep this one object, so Dynamo's cache still matches.

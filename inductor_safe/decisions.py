@@ -59,6 +59,7 @@ class Cause(enum.Enum):
     UNSAFE_TO_TRACE = "tracing would change its results"
     COMPILE_FAILED = "compiling it failed"
     UNSUPPORTED_TORCH = "this torch lacks a hook that exactness needs"
+    RECOMPILE_LIMIT = "its function has reached the recompile limit"
     MISMATCH = "the run-time check found a difference"
 
 

@@ -4,7 +4,11 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
+import math
+import zlib
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -27,7 +31,13 @@ with required_of_torch():
         trace_rules,
         utils,
     )
+    from torch._dynamo.bytecode_transformation import (
+        create_call_function,
+        create_dup_top,
+        create_instruction,
+    )
     from torch._dynamo.code_context import code_context
+    from torch._dynamo.codegen import PyCodegen
     from torch._dynamo.convert_frame import CatchErrorsWrapper, input_codes
     from torch._dynamo.exc import (
         BackendCompilerFailed,
@@ -110,6 +120,7 @@ with required_of_torch():
     from torch._dynamo.variables.misc import (
         AutogradFunctionContextVariable,
         AutogradFunctionVariable,
+        GetAttrVariable,
         RandomVariable,
         SuperVariable,
     )
@@ -117,6 +128,7 @@ with required_of_torch():
     from torch._functorch import config as functorch_config
     from torch._guards import CompileId
     from torch._prims_common import is_contiguous_or_false
+    from torch.utils._sympy.printers import PythonPrinter
 
     function_handlers = TorchInGraphFunctionVariable._get_handlers
     debug_get_cache_entry_list = eval_frame._debug_get_cache_entry_list
@@ -124,6 +136,8 @@ with required_of_torch():
     nonrecursive_disable_code = decorators._nonrecursive_disable_wrapper_code
     OptimizeContext = eval_frame.OptimizeContext
     OptimizedModule = eval_frame.OptimizedModule
+    assert_async = torch._assert_async
+    new_cache_region = eval_frame._next_isolate_recompiles_id.__next__
     shape_as_tensor = torch._shape_as_tensor
     mark_static_address = torch._dynamo.mark_static_address
     # From torch 2.14 on, a `ContextVar` has a class of its own.
@@ -177,3 +191,42 @@ def always_run(code: CodeType, instead_of: CodeType) -> ConvertFrameReturn:
     return wrap_guarded_code(
         GuardedCode(code, guards, CompileId(frame_id=None, frame_compile_id=None))
     )
+
+
+def size_hint(size: Any) -> float:
+    """Its value in the call that is being traced, without a guard. Infinity if data decides it."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return float("inf") if hint is None else hint
+
+
+def return_call_if_none(codegen: Any, function: str, code: CodeType) -> None:
+    """Emits `if top is None: return function(*cells, *parameters)`, for a frame of `code`."""
+    starred = sum(bool(code.co_flags & f) for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+    jump = next(n for n in ("POP_JUMP_FORWARD_IF_FALSE", "POP_JUMP_IF_FALSE") if n in dis.opmap)
+    go_on = create_instruction("NOP")
+    codegen.extend_output(
+        [
+            *(create_dup_top(), codegen.create_load_const(None)),
+            *(create_instruction("IS_OP", arg=0), create_instruction(jump, target=go_on)),
+            create_instruction("POP_TOP"),
+            *codegen.load_function_name(function, True),
+            *map(codegen.create_load_closure, code.co_freevars),
+            *(
+                (codegen.create_load_deref if name in code.co_cellvars else codegen.create_load)(
+                    name
+                )
+                for name in parameters
+            ),
+            *create_call_function(len(code.co_freevars) + len(parameters), False),
+            *(create_instruction("RETURN_VALUE"), go_on),
+        ]
+    )
+
+
+def formula_of(size: torch.SymInt) -> tuple[str, list[Any]]:
+    """The text of a function that computes a symbolic size, and the sources of its arguments."""
+    expression, known = size.node.expr, size.node.shape_env.var_to_sources
+    symbols = sorted(expression.free_symbols, key=str)
+    text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
+    return text, [(known.get(symbol) or [None])[0] for symbol in symbols]

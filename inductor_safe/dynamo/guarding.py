@@ -10,6 +10,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from inductor_safe.compat.dynamo import (
     AttrSource,
     GetAttrBuiltinVariable,
@@ -23,10 +25,14 @@ from inductor_safe.compat.dynamo import (
     install_no_tensor_aliasing_guard,
     is_from_optimizer_source,
 )
-from inductor_safe.dynamo.patching import Patch, before, our_translator
+from inductor_safe.dynamo.patching import Patch, before, conversion, our_translator
 from inductor_safe.dynamo.remedies import notes
 
 UNKNOWN = object()
+_ATOMS = (
+    *(type(None), type(...), bool, int, float, complex, str, bytes, range),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -67,6 +73,20 @@ def type_of(variable: Any) -> type:
         return variable.python_type()
     except NotImplementedError:
         return object
+
+
+def is_immutable(value: Any) -> bool:
+    if type(value) in (tuple, frozenset, torch.Size):
+        return all(map(is_immutable, value))
+    if type(value) is slice:
+        return is_immutable((value.start, value.stop, value.step))
+    # Containers find NaN by its identity, which Dynamo does not keep.
+    return (type(value) in _ATOMS and value == value) or isinstance(value, type)
+
+
+def is_plain(variable: Any) -> bool:
+    """Whether it is a constant that nothing can change, and that runs no code of the program's."""
+    return variable.is_python_constant() and is_immutable(variable.as_python_constant())
 
 
 def has_effects(output: Any) -> bool:
@@ -144,6 +164,12 @@ def source_for(value: Any) -> Any:
     return GlobalSource(our_translator.get().output.install_global_by_id("__held", value))
 
 
+def _install(source: Any, build: Callable[..., Any]) -> None:
+    made = source.make_guard(build)
+    conversion().guards.append(made)
+    install_guard(made)
+
+
 def guard(source: Any, kind: str, **arguments: Any) -> None:
     """Install one of Dynamo's own kinds of guard."""
     key = source, kind, *arguments.values()
@@ -151,16 +177,15 @@ def guard(source: Any, kind: str, **arguments: Any) -> None:
     if key not in installed and can_guard(source):
         installed.add(key)
         build = getattr(GuardBuilder, kind)
-        install_guard(
-            source.make_guard(functools.partial(build, **arguments) if arguments else build)
-        )
+        _install(source, functools.partial(build, **arguments) if arguments else build)
 
 
 def guard_that(source: Any, holds: Callable[[Any], bool], text: str) -> None:
     def add(builder: Any, made: Any) -> None:
+        made.code_list = [text]
         builder.get_guard_manager(made).add_lambda_guard(holds, [text], made.user_stack)
 
-    install_guard(source.make_guard(add))
+    _install(source, add)
 
 
 def guard_together(sources: Sequence[Any], holds: Callable[..., bool], text: str) -> None:
@@ -171,9 +196,10 @@ def guard_together(sources: Sequence[Any], holds: Callable[..., bool], text: str
         return holds(*(read(source, local_values, global_values) for source in sources))
 
     def add(builder: Any, made: Any) -> None:
+        made.code_list = [text]
         builder.guard_manager.root.add_epilogue_lambda_guard(check, [text], made.user_stack)
 
-    install_guard(sources[0].make_guard(add))
+    _install(sources[0], add)
 
 
 def guard_distinct(sources: Sequence[Any]) -> None:
@@ -181,18 +207,19 @@ def guard_distinct(sources: Sequence[Any]) -> None:
 
     def add(builder: Any, made: Any) -> None:
         names = [source.name for source in sources]
+        made.code_list = [f"distinct: {', '.join(names)}"]
         if isinstance(
             builder.get(made), dict
         ):  # A dict's node in the guard tree takes no such guard.
             addresses = ", ".join(f"id({builder.arg_ref(name)})" for name in names)
             code = [f"len({{{addresses}}}) == {len(names)}"]
-            builder.add_python_lambda_leaf_guard_to_root(code, code)
+            builder.add_python_lambda_leaf_guard_to_root(code, made.code_list)
             return
         managers = [builder.get_guard_manager_from_source(source) for source in sources]
         # Despite its name, it compares the addresses of any objects.
-        install_no_tensor_aliasing_guard(managers, names, [f"distinct: {', '.join(names)}"], None)
+        install_no_tensor_aliasing_guard(managers, names, made.code_list, None)
 
-    install_guard(sources[0].make_guard(add))
+    _install(sources[0], add)
 
 
 def guard_same(first: Any, second: Any) -> None:

@@ -5,20 +5,39 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
+import os
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
 from inductor_safe.compat.dynamo import function_handlers
 from inductor_safe.errors import UnsupportedTorchError
+from inductor_safe.fallback.limits import Limit
 
 # Dynamo's translator of the frame being compiled, if it is being compiled for us.
 our_translator: contextvars.ContextVar[Any] = contextvars.ContextVar("translator", default=None)
 
+
+@dataclass
+class Conversion:
+    """What is gathered while one frame is compiled for us, in however many passes."""
+
+    limits: list[Limit] = field(default_factory=list)
+    guards: list[Any] = field(default_factory=list)
+    crash: Exception | None = None  # inside one of our patches
+    has_many_variants: bool = False
+    is_counted: bool = True  # towards the recompile limit
+
+
+our_conversion: contextvars.ContextVar[Any] = contextvars.ContextVar("conversion", default=None)
+
 _WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__self__")
+
+FOLDER = os.path.dirname(__file__)
 
 Action = Callable[..., Any]
 # The owner of the special handlers that Dynamo has for some of torch's functions.
@@ -26,6 +45,21 @@ HANDLERS = "Dynamo's handlers"
 # The names of Dynamo's attribute lookup and of its hashing, which differ between releases.
 GETATTR = "var_getattr|getattro_impl|tp_getattro_impl"
 HASH = "hash_impl|tp_hash_impl"
+
+
+def conversion() -> Conversion:
+    """A trace that no frame of Python's led to, as that of `aot_compile`, gathers nothing."""
+    return our_conversion.get() or Conversion()
+
+
+def is_converting() -> bool:
+    """Whether a frame is being compiled for us, even before it is traced."""
+    return our_conversion.get() is not None
+
+
+def is_pythons(error: BaseException) -> bool:
+    """Any other is a signal that Dynamo has a use for."""
+    return type(error).__module__ == "builtins"
 
 
 def is_ours(backend: Any) -> bool:
@@ -123,6 +157,16 @@ def _spelling(entry: str, patch: Patch) -> Any:
     return found[0]
 
 
+def _note_if_ours(error: Exception) -> None:
+    """Dynamo would take a crash in a patch for the program's error, or for a graph break."""
+    if is_pythons(error) or isinstance(error, NotImplementedError):
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # `as_python_constant` and its kin raise for their caller.
+        last = files[-2:] if isinstance(error, NotImplementedError) else files[-1:]
+        if any(file.startswith(FOLDER) and file != __file__ for file in last):
+            conversion().crash = conversion().crash or error
+
+
 def _patched(original: Action, patches: Sequence[Patch]) -> Action:
     """One function for all patches of a target, since Dynamo's recursion is deep as it is."""
 
@@ -137,13 +181,17 @@ def _patched(original: Action, patches: Sequence[Patch]) -> Action:
     def when_ours(*args: Any, **kwargs: Any) -> Any:
         if our_translator.get() is None:
             return original(*args, **kwargs)
-        for action in first:
-            if (result := action(*args, **kwargs)) is not None:
-                break
-        else:
-            result = middle(*args, **kwargs)
-        for action in last:
-            action(result, *args, **kwargs)
+        try:
+            for action in first:
+                if (result := action(*args, **kwargs)) is not None:
+                    break
+            else:
+                result = middle(*args, **kwargs)
+            for action in last:
+                action(result, *args, **kwargs)
+        except Exception as error:
+            _note_if_ours(error)
+            raise
         return result
 
     if not actions("always"):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
-import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -25,7 +23,19 @@ from inductor_safe.compat.dynamo import (
     unimplemented,
 )
 from inductor_safe.compat.stock import SkipFrame
-from inductor_safe.dynamo.patching import always, before, is_ours, our_translator
+from inductor_safe.decisions import Cause, EagerGraph, record
+from inductor_safe.dynamo.patching import (
+    FOLDER,
+    Conversion,
+    always,
+    before,
+    conversion,
+    is_ours,
+    our_conversion,
+    our_translator,
+    wrappers_of_ours,
+)
+from inductor_safe.fallback.fallback import because
 from inductor_safe.fallback.limits import Limit, users_line
 from inductor_safe.host import interruptions
 
@@ -36,11 +46,7 @@ Site = tuple[tuple[Any, int], ...]
 _MOST_CONCESSIONS = 24
 # Libraries ask through helpers of their own, so an attempt is known by this many callers.
 _CALLERS = 3
-_FOLDER = os.path.dirname(__file__)
 DROP_FULLGRAPH = "Drop fullgraph=True, so that Python can run it"
-
-# The limits that the frame being compiled has met. They are told once it has compiled.
-_limits: contextvars.ContextVar[list[Limit] | None] = contextvars.ContextVar("met", default=None)
 
 
 @dataclass
@@ -98,14 +104,26 @@ def limit_here(what: str, way_out: str = DROP_FULLGRAPH) -> Limit:
     return Limit(what, way_out, users_line(TracingContext.extract_stack()))
 
 
-def is_converting() -> bool:
-    """Whether a frame is being compiled for us, even before it is traced."""
-    return _limits.get() is not None
-
-
 def tell(limit: Limit) -> None:
-    if (met := _limits.get()) is not None:
-        met.append(limit)
+    """The user hears of it once the frame has compiled."""
+    conversion().limits.append(limit)
+
+
+def report_fallback(converter: Any, why: EagerGraph, crash: Exception | None = None) -> None:
+    """A whole call runs uncompiled. The backend's settings say how loudly."""
+    backend = wrappers_of_ours(converter)[-1]
+    if hasattr(backend, "report_fallback"):
+        backend.report_fallback(why, crash, **arguments_of(converter))
+    elif crash:
+        raise crash
+    else:
+        record(why)
+
+
+def arguments_of(converter: Any) -> dict[str, Any]:
+    """The `mode` and `options` that `torch.compile` was given."""
+    given: Any = next((w.kwargs for w in wrappers_of_ours(converter) if hasattr(w, "kwargs")), {})
+    return {name: given.get(name) for name in ("mode", "options")}
 
 
 def leave_to_python(what: str) -> None:
@@ -178,8 +196,9 @@ def _start_again(why: str) -> NoReturn:
 def _trace(run: Any, translator: Any) -> Any:
     ours = is_ours(translator.output.compiler_fn)
     token, outer_level = our_translator.set(translator if ours else None), dual_level()
-    if ours and (met := _limits.get()):
-        met.clear()
+    if ours:
+        conversion().limits.clear()
+        conversion().guards.clear()
     try:
         return run(translator)
     except (RestartAnalysis, BackendCompilerFailed, SkipFrame):
@@ -198,18 +217,25 @@ def _trace(run: Any, translator: Any) -> Any:
 def _convert(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
     # Dynamo looks for `torch.compiler.disable(recursive=False)` in its caller, which we now are.
     caller = sys._getframe()
-    while caller.f_back and caller.f_code.co_filename.startswith(_FOLDER):
+    while caller.f_back and caller.f_code.co_filename.startswith(FOLDER):
         caller = caller.f_back
     if caller.f_code is nonrecursive_disable_code:
         return ConvertFrameReturn(apply_to_code=False)
-    met: list[Limit] = []
-    token = _limits.set(met if is_ours(converter) else None)
+    now = Conversion()
+    token = our_conversion.set(now if is_ours(converter) else None)
     try:
         with interruptions.delivered() if is_ours(converter) else contextlib.nullcontext():
             converted = convert(converter, frame, *args, **kwargs)
+    except Exception:
+        if not now.crash:
+            raise
     finally:
-        _limits.reset(token)
-    for limit in met:
+        our_conversion.reset(token)
+    if now.crash:
+        detail = f"{type(now.crash).__name__}: {now.crash}"
+        report_fallback(converter, because(Cause.COMPILE_FAILED, detail), now.crash)
+        return ConvertFrameReturn()
+    for limit in now.limits:
         # `torch.compiler.reset` forgets this, as it forgets the compiled code.
         told = code_context.get_context(frame.f_code).setdefault("inductor_safe_limits", set())
         if limit not in told:

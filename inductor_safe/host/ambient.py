@@ -38,7 +38,7 @@ class Autocast:
             torch.is_autocast_cache_enabled(),
         )
 
-    def _set(self) -> None:
+    def set(self) -> None:
         torch.set_autocast_enabled("cpu", self.enabled)
         torch.set_autocast_dtype("cpu", self.dtype)
         torch.set_autocast_cache_enabled(self.caches_weights)
@@ -47,7 +47,7 @@ class Autocast:
     def applied(self) -> Iterator[None]:
         """Leaving a `torch.autocast` would clear the cache of weights, which all threads share."""
         before = Autocast.current()
-        self._set()
+        self.set()
         if self.enabled:  # A region that is not needed would keep inner ones from clearing it.
             torch.autocast_increment_nesting()
         try:
@@ -55,7 +55,7 @@ class Autocast:
         finally:
             if self.enabled:
                 torch.autocast_decrement_nesting()
-            before._set()
+            before.set()
 
 
 AUTOCAST_OFF = Autocast(False, torch.bfloat16, True)

@@ -75,14 +75,6 @@ def weight_on_both_sides_of_a_break_in_autocast(wrap, outside=False):
     return weight.grad
 
 
-@limit("are lost", outcome=[], way_out={"between": torch._dynamo.graph_break})
-def effect_before_an_error(wrap, between=lambda: None):
-    log = []
-    with pytest.raises(IndexError):
-        wrap(lambda x, at: (log.append(1), between(), x[at]))(torch.ones(3), torch.tensor([5]))
-    return log
-
-
 @limit("is told yes", outcome=[3.0], way_out=MAY_BREAK)
 def question_whose_eager_branch_needs_a_break(wrap, fullgraph=True):
     def program(x):
@@ -115,31 +107,6 @@ def numpy_call(wrap, fullgraph=True):
 @limit("class of its own", outcome="TorchRuntimeError", way_out=MAY_BREAK)
 def error_found_while_tracing(wrap, fullgraph=True):
     return wrap(lambda x: (x * 2).add(x[1:]), fullgraph=fullgraph)(torch.ones(3))
-
-
-@limit("AssertionError", outcome="RuntimeError", way_out=MAY_BREAK)
-def failed_assertion(wrap, fullgraph=True):
-    space = {}  # pytest would rewrite the assertion
-    exec(
-        compile(
-            "\n" * inspect.currentframe().f_lineno + "def f(x):\n assert x.sum() < 0\n return x",
-            __file__,
-            "exec",
-        ),
-        space,
-    )
-    return wrap(space["f"], fullgraph=fullgraph)(torch.ones(3))
-
-
-@limit("inside `try`", outcome="_LinAlgError", way_out=MAY_BREAK)
-def error_caught_inside_the_function(wrap, fullgraph=True):
-    def factor(x):
-        try:
-            return torch.linalg.cholesky(x)
-        except RuntimeError:
-            return x
-
-    return wrap(lambda x: factor(-x), fullgraph=fullgraph)(torch.eye(3))
 
 
 @limit("read again", outcome=[1.0], way_out=MAY_BREAK, since="2.14")
@@ -181,25 +148,6 @@ def backend_attribute(wrap, fullgraph=True):
         return y
 
     return wrap(lambda x: gelu(x * 2), fullgraph=fullgraph)(torch.randn(999))
-
-
-@limit("`finally` or `__exit__`", outcome=[], way_out={"inside": False})
-def cleanup_after_an_error(wrap, inside=True):
-    log = []
-
-    def tidily(pick, x, at):
-        try:
-            return pick(x, at)
-        finally:
-            log.append("tidied")
-
-    def pick(x, at):
-        return x[at] + 1
-
-    x, at = torch.ones(3), torch.tensor([5])
-    with pytest.raises(IndexError):
-        wrap(tidily)(pick, x, at) if inside else tidily(wrap(pick), x, at)
-    return log
 
 
 def outcome_of(program, wrap, **arguments):

@@ -5,6 +5,7 @@ from inductor_safe.dynamo.gate import (  # noqa: F401
     conversions,
     generators,
     searches,
+    sets,
     stand_ins,
     texts,
     values,

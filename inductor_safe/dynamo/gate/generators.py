@@ -23,11 +23,18 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import function_of, next_opname, type_of
-from inductor_safe.dynamo.patching import after, always, around, before, if_present, our_translator
+from inductor_safe.dynamo.patching import (
+    after,
+    always,
+    around,
+    before,
+    if_present,
+    is_converting,
+    our_translator,
+)
 from inductor_safe.dynamo.remedies import (
     EarlierCall,
     callers,
-    is_converting,
     leave_frame_to_python,
     leave_to_python,
     notes,

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import array
+import inspect
 import sys
+import types
 from typing import Any, NoReturn
 
 import torch
 
-from inductor_safe.compat.dynamo import VariableBuilder, VariableTracker
+from inductor_safe.compat.dynamo import (
+    AttrSource,
+    GetAttrVariable,
+    VariableBuilder,
+    VariableTracker,
+)
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import guard
-from inductor_safe.dynamo.patching import before
+from inductor_safe.dynamo.guarding import guard, is_immutable
+from inductor_safe.dynamo.patching import GETATTR, before
 from inductor_safe.dynamo.remedies import break_graph, may_break_graph
 
 
@@ -31,11 +38,24 @@ class OpaqueVariable(VariableTracker):
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
         break_graph(f"the use of a `{type(self.value).__qualname__}`")
 
+    def attribute(self, translator: Any, name: str) -> Any:
+        """A method is looked up where it is called, since a graph can break at a call."""
+        found = inspect.getattr_static(self.value, name, None)
+        source = self.source and AttrSource(self.source, name)
+        if isinstance(found, types.MethodDescriptorType | types.FunctionType):
+            return GetAttrVariable(self, name, source=source)
+        is_field = isinstance(found, types.GetSetDescriptorType | types.MemberDescriptorType)
+        if is_field and source and is_immutable(value := getattr(self.value, name, self)):
+            return VariableTracker.build(translator, value, source)
+        return self.refuse()
+
 
 # These are Dynamo's models of the slots of a type, whose names differ between releases.
 for _name in dir(VariableTracker):
-    if _name.endswith(("_impl", "_getattr")) or _name.startswith(("sq_", "mp_", "call_", "unpack")):
+    if _name.endswith("_impl") or _name.startswith(("sq_", "mp_", "call_", "unpack")):
         setattr(OpaqueVariable, _name, OpaqueVariable.refuse)
+for _name in GETATTR.split("|"):
+    setattr(OpaqueVariable, _name, OpaqueVariable.attribute)
 
 
 def _admit(builder: Any, value: Any) -> Any:

@@ -1,10 +1,12 @@
 """Guards that Dynamo lacks, and the variants of a function that they pick between."""
 
 from inductor_safe.dynamo.guards import (  # noqa: F401
+    branches,
     containers,
     identity,
     lookups,
     other_backends,
     python_numbers,
     stateful_objects,
+    variants,
 )

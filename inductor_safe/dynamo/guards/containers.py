@@ -15,7 +15,6 @@ from inductor_safe.compat.dynamo import (
     ConstantVariable,
     ConstDictVariable,
     InstructionTranslatorBase,
-    ListVariable,
     OutputGraph,
     RangeVariable,
     SetVariable,
@@ -28,26 +27,16 @@ from inductor_safe.dynamo.guarding import (
     guard,
     guard_together,
     is_in_program,
-    is_in_torch,
     is_programs,
     moves_in,
     next_opname,
     type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import after, around, before, our_translator
+from inductor_safe.dynamo.patching import after, before, our_translator
 from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
 
-_IGNORE_ORDER = (sorted, set, frozenset, len, min, max, any, all)
 _READ_ALL_KEYS = (operator.not_, operator.mod, str, repr, ascii, format)
-_REBUILD_A_SET = (
-    "remove",
-    "discard",
-    "difference_update",
-    "intersection_update",
-    "symmetric_difference_update",
-)
-_SET_OPCODES = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP", "BINARY_OP")
 
 
 def _guard_missing_key(variable: Any, translator: Any, key: Any) -> None:
@@ -234,64 +223,6 @@ def set_subclasses(wrap: Any) -> Any:
     seen = type("Seen", (set,), {"__module__": __name__})()
     wrap(lambda x: (seen.add(1), x + 1))(torch.ones(2))
     return len(seen)
-
-
-def _note_consumer(call: Any, builtin: Any, *args: Any) -> Any:
-    consumers: list[Any] = notes("consumers", list)
-    consumers.append((builtin.fn, current_translator()))
-    try:
-        return call(builtin, *args)
-    finally:
-        consumers.pop()
-
-
-def _refuse_order(variable: Any, *_: Any) -> None:
-    translator = current_translator()
-    if type_of(variable) not in (set, frozenset) or len(variable.items) < 2:
-        return
-    consumer, caller = (notes("consumers", list) or [(None, None)])[-1]
-    if caller is translator and consumer in _IGNORE_ORDER:
-        return
-    if translator.current_instruction.opname in _SET_OPCODES or notes("set methods", list):
-        return
-    is_polyfill = "polyfills" in translator.f_code.co_filename
-    if is_in_torch(translator) and not is_polyfill:
-        return
-    real = value_at(variable.source)
-    is_as_given = not translator.output.side_effects.is_modified(variable)
-    if not (type(real) is set and is_as_given):
-        leave_to_python("the order of a set")
-
-
-def _refuse_extension(variable: Any, translator: Any, name: str, args: Any, *_: Any) -> None:
-    if name == "extend" and args and isinstance(args[0], SetVariable):
-        _refuse_order(args[0].realize())
-
-
-def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: Any) -> Any:
-    if name == "pop":
-        _refuse_order(variable)
-    if name in _REBUILD_A_SET and variable.source and is_in_program(translator):
-        leave_to_python("a removal from a set, which Dynamo builds anew in another order")
-    methods: list[str] = notes("set methods", list)
-    methods.append(name)
-    try:
-        return call(variable, translator, name, *args)
-    finally:
-        methods.pop()
-
-
-@construct(
-    "The function goes through a set, which Dynamo keeps in the order of insertion.",
-    Remedy.BREAK,
-    before(SetVariable, "tp_iter_impl", _refuse_order),
-    before(SetVariable, "unpack_var_sequence", _refuse_order),
-    before(ListVariable, "call_method", _refuse_extension),
-    around(SetVariable, "call_method", _inside_method),
-    around(BuiltinVariable, "call_function", _note_consumer),
-)
-def order_of_sets(wrap: Any) -> Any:
-    return wrap(lambda x, a, b: x[list({a, b})])(torch.arange(4), 3, 1)
 
 
 def _note_range(_: None, numbers: Any, *__: Any, **___: Any) -> None:

@@ -33,6 +33,8 @@ from inductor_safe.dynamo.guarding import (
     can_guard,
     guard,
     guard_that,
+    is_immutable,
+    is_plain,
     is_programs,
     package_of,
     source_for,
@@ -41,7 +43,6 @@ from inductor_safe.dynamo.patching import always, around, before, if_present
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
 from inductor_safe.host.ambient import set_generator
 
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type)
 # Their caches hold only what the arguments determine, and nobody writes to it.
 _PURE_CACHES = ("torch", "einops")
 _UNSET = object()
@@ -127,23 +128,13 @@ def draws_of_other_threads(wrap: Any) -> Any:
     return torch.rand(1)
 
 
-def _is_immutable(value: Any) -> bool:
-    if type(value) in (tuple, frozenset, torch.Size):
-        return all(map(_is_immutable, value))
-    return isinstance(value, _IMMUTABLE)
-
-
-def _is_plain_constant(variable: Any) -> bool:
-    return variable.is_python_constant() and _is_immutable(variable.as_python_constant())
-
-
 def _ask_the_cache(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     cached, output = variable.wrapper_obj, translator.output
     if not hasattr(cached, "cache_info") or package_of(cached.__wrapped__) in _PURE_CACHES:
         return call(variable, translator, args, kwargs)
     what = "a call through a `functools` cache"
     given = [*variable.self_args(), *args, *kwargs.values()]
-    if not (can_guard(variable.source) and all(map(_is_plain_constant, given))):
+    if not (can_guard(variable.source) and all(map(is_plain, given))):
         leave_to_python(what)
         return call(variable, translator, args, kwargs)
 
@@ -155,7 +146,7 @@ def _ask_the_cache(call: Any, variable: Any, translator: Any, args: Any, kwargs:
         translator, cached.__wrapped__, AttrSource(variable.source, "__wrapped__")
     )
     traced = body.call_function(translator, args, kwargs)
-    if effects() != earlier or not _is_plain_constant(traced):
+    if effects() != earlier or not is_plain(traced):
         leave_to_python(what)
         return traced
     # The body only computes a constant, so it does no harm to fill the cache now.
@@ -222,11 +213,11 @@ def lookups_with_effects(wrap: Any) -> Any:
 def _guard_constant_result(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     if not variable.is_constant or not is_programs(function := variable.fn):
         return None
-    if all(map(_is_plain_constant, [*args, *kwargs.values()])) and not variable.self_args():
+    if all(map(is_plain, [*args, *kwargs.values()])) and not variable.self_args():
         values = [arg.as_python_constant() for arg in args]
         named = {name: arg.as_python_constant() for name, arg in kwargs.items()}
         ask = functools.partial(function, *values, **named)
-        if _is_immutable(answer := ask()) and ask() == answer:
+        if is_immutable(answer := ask()) and ask() == answer:
             text = f"{function.__name__} gives {answer!r}"
             guard_that(source_for(ask), lambda ask: ask() == answer, text)
             return VariableTracker.build(translator, answer)

@@ -6,6 +6,7 @@ from inductor_safe.dynamo.torch_semantics import (  # noqa: F401
     optimizers,
     questions,
     regions,
+    replay,
     rewrites,
     tensor_objects,
 )

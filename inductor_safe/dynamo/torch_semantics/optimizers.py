@@ -19,7 +19,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.patching import always, before, wrappers_of_ours
-from inductor_safe.dynamo.remedies import break_graph
+from inductor_safe.dynamo.remedies import arguments_of, break_graph
 
 # Every optimizer's `step` is wrapped in this one function.
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -46,8 +46,7 @@ def _replace_step(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs
     if steps is None or _STEP.co_freevars != ("func",) or _STEP.co_cellvars:
         with_its_callees = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         return ConvertFrameReturn(frame_exec_strategy=with_its_callees, apply_to_code=False)
-    given: Any = next((wrapper.kwargs for wrapper in wrappers if hasattr(wrapper, "kwargs")), {})
-    fused = steps(given.get("mode"), given.get("options"))
+    fused = steps(**arguments_of(converter))
     hooked = functools.cache(lambda func: torch.optim.Optimizer.profile_hook_step(fused(func)))
     run = torch.compiler.disable(lambda func, args, kwargs: hooked(func)(*args, **kwargs))
     return always_run(_code_that_calls(run), instead_of=_STEP)

@@ -6,18 +6,17 @@ all code outside torch's own machinery hears what it would hear in eager, wherev
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
+from torch import nn
 
 from inductor_safe.compat.dynamo import (
     IS_COMPILING,
     ConstantVariable,
     InstructionTranslatorBase,
     SkipFunctionVariable,
-    TensorVariable,
     TorchInGraphFunctionVariable,
     distributions_validate,
     eval_frame,
@@ -27,25 +26,15 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
-    can_guard,
     function_of,
-    guard_together,
     is_in_torch,
-    next_opname,
-    value_at,
+    type_of,
 )
 from inductor_safe.dynamo.patching import HANDLERS, always, before, is_ours
-from inductor_safe.dynamo.remedies import attempt, attempts, leave_to_python, may_break_graph
-from inductor_safe.host.plain_eager import plain_eager
+from inductor_safe.dynamo.remedies import attempt, leave_to_python
 
 _ASKS = "code that asks `is_compiling()` is told yes, since eager's branch needs a graph break"
 _ASK_FOR_OTHERS = ("_call_impl", "is_compiling")
-# A guard may repeat these: they are cheap, draw nothing and write nothing.
-_REPEATABLE = frozenset(
-    {"all", "any", "sum", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "to", "bool", "long"}
-    | {"add", "sub", "mul", "and_", "or_", "invert", "logical_not", "arange", "cumsum", "diff"}
-    | {"unsqueeze", "expand", "view", "size", "ones", "zeros", "pad", "isfinite", "isnan", "max"}
-)
 
 
 def _answer(variable: Any, translator: Any, *_: Any, **__: Any) -> Any:
@@ -75,55 +64,11 @@ def _ask_absent_accelerator(variable: Any, translator: Any, args: Any, kwargs: A
     return None
 
 
-def _repeatable(condition: Node) -> tuple[GraphModule, list[Any]] | None:
-    """The condition as a function of the frame's inputs, and the sources of those."""
-    needed, nodes = {condition}, list[Node]()
-    for node in reversed(condition.graph.nodes):
-        if node in needed:
-            nodes.insert(0, node)
-            needed.update(node.all_input_nodes)
-    graph, copies, sources = Graph(), dict[Node, Node](), []
-    for node in nodes:
-        value = node.meta.get("example_value")
-        if isinstance(value, Tensor) and not value.is_inference() and value._version:
-            return None
-        if node.op == "placeholder":
-            argument = node.meta.get("grapharg")
-            if argument is None or argument.pass_arg_as_tensor or not can_guard(argument.source):
-                return None
-            sources.append(argument.source)
-        elif getattr(node.target, "__name__", node.target) not in _REPEATABLE:
-            return None
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].type = None
-    graph.output(copies[condition])
-    return GraphModule({}, graph), sources
-
-
-def _guard_branch(translator: Any) -> None:
-    """Where the graph may not break, eager's branch on a tensor is decided by a guard."""
-    name = next_opname(translator)
-    is_jump = name.startswith("POP_JUMP") and name.endswith(("IF_TRUE", "IF_FALSE"))
-    if not is_jump or not isinstance(translator.stack[-1], TensorVariable) or may_break_graph():
-        return
-    has_asked = any(code is translator.f_code for site in attempts() for code, _ in site)
-    if not has_asked or not (found := _repeatable(translator.stack[-1].as_proxy().node)):
-        return
-    condition, sources = found[0].forward, found[1]
-    with plain_eager():
-        taken = bool(condition(*map(value_at, sources)))
-    if sources:
-        text = f"the branch at {translator.f_code.co_filename}:{translator.lineno} is {taken}"
-        guard_together(sources, lambda *values: bool(condition(*values)) == taken, text)
-    translator.stack[-1] = ConstantVariable.create(taken)
-
-
 @construct(
     "Code asks `torch.compiler.is_compiling()`, in any spelling.",
     Remedy.TRACE,
     *(before(HANDLERS, question, _answer) for question in IS_COMPILING),
     before(InstructionTranslatorBase, "call_function", _skip_marking),
-    before(InstructionTranslatorBase, "step", _guard_branch),
     before(SkipFunctionVariable, "call_function", _ask_absent_accelerator),
     before(TorchInGraphFunctionVariable, "call_function", _ask_absent_accelerator),
 )
@@ -142,17 +87,37 @@ def attention_fast_path(wrap: Any) -> Any:
         return wrap(lambda x: attention(x, x, x, need_weights=False)[0])(x)
 
 
+# Set while we have kept on what another backend's first `torch.compile` would have turned off.
+_has_kept_validation = threading.Event()
+
+
 def _keep_validation(start: Any, context: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
     validates = distributions_validate()
     start(context, callback, *args, **kwargs)
-    if is_ours(callback):
+    if is_ours(callback) and validates != distributions_validate():
         torch.distributions.Distribution.set_default_validate_args(validates)
+        _has_kept_validation.set()
+    elif not is_ours(callback) and _has_kept_validation.is_set():
+        torch.distributions.Distribution.set_default_validate_args(False)
+        _has_kept_validation.clear()
+
+
+def _ask_constraint(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:
+    """The validation asks this of each constraint, and Dynamo breaks the graph there."""
+    constraints = torch.distributions.constraints
+    if function_of(function) is not constraints.is_dependent or len(args) != 1:
+        return None
+    translator.push(
+        ConstantVariable.create(issubclass(type_of(args[0]), type(constraints.dependent)))
+    )
+    return True
 
 
 @construct(
     "The first `torch.compile` turns off the validation in `torch.distributions`, for good.",
     Remedy.TRACE,
     always(eval_frame.OptimizeContext, "__init__", _keep_validation),
+    before(InstructionTranslatorBase, "call_function", _ask_constraint),
 )
 def validation_of_distributions(wrap: Any) -> Any:
     """It shows the fault only in a process that has not compiled before."""
