@@ -22,6 +22,7 @@ from inductor_safe.capture.signature import Symbols
 from inductor_safe.compat.core import (
     HigherOrderOperator,
     are_functorch_transforms_active,
+    asks_subclasses,
     enable_python_dispatcher,
     tree_leaves,
 )
@@ -107,6 +108,8 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types) and asks_subclasses():
+            return NotImplemented  # The subclass comes back here with calls of its own.
         if self.recorder.is_paused:
             return func(*args, **kwargs)
         name = _name_of(func)

@@ -23,6 +23,7 @@ from inductor_safe.decisions import SourceLine
 from inductor_safe.fallback.eager_graph import as_reentrant_operands
 from inductor_safe.host import jobs
 from inductor_safe.host.ambient import ProcessState
+from inductor_safe.tensors.packed import packed_linear
 
 # Their effects, or their answers, are not ATen calls.
 _UNRECORDABLE = frozenset(
@@ -92,6 +93,11 @@ class GraphRunner(Interpreter):
             raise Untraceable(f"it calls {name}")
         if name == "tag_activation_checkpoint":
             return self._checkpoint(args[0], args[1:], kwargs)
+        if target is packed_linear:
+            with self.recorder.paused():
+                result = target(*args, **kwargs)
+            self.recorder.emit(target, args, kwargs, result)
+            return result
         if name == "invoke_subgraph":
             return self._inline(args[0], args[2:])
         if name == "_enter_inference_mode":

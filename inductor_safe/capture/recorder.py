@@ -22,6 +22,7 @@ from torch.fx.node import map_aggregate
 from inductor_safe.capture import draws, layouts
 from inductor_safe.capture.layouts import SYMBOLIC, hint
 from inductor_safe.capture.refusal import Untraceable
+from inductor_safe.capture.signature import Opaque
 from inductor_safe.compat.core import (
     DisableFuncTorch,
     DisableTorchFunction,
@@ -37,6 +38,7 @@ from inductor_safe.compat.core import (
 )
 from inductor_safe.host import overrides
 from inductor_safe.host.ambient import ProcessState
+from inductor_safe.tensors.bits import inner_tensors
 
 aten = torch.ops.aten
 
@@ -116,6 +118,10 @@ class Recorder(TorchDispatchMode):
         self.random_calls += is_higher_order or is_random(func)  # A body may draw, unseen.
         if is_higher_order and not self.is_paused:
             raise Untraceable(f"{func} is called from inside another function")
+        if not is_higher_order and any(kind not in (FakeTensor, Tensor) for kind in types):
+            if any(map(inner_tensors, written_arguments(func, args, kwargs))):
+                raise Untraceable(f"{func} writes to a subclass")
+            return NotImplemented  # The subclass comes back here with calls of its own.
         if self.is_paused or func.namespace == "prim":
             return func(*args, **kwargs)
         name = func._opname if func.namespace == "aten" else ""
@@ -221,7 +227,9 @@ class Recorder(TorchDispatchMode):
                     self.emit(aten.sym_size.int, (value, dim), {}, size)
         else:
             node.meta["val"] = value
-            if isinstance(value, SYMBOLIC):
+            if isinstance(value, Opaque):
+                self._known[id(value)] = (value, node)
+            elif isinstance(value, SYMBOLIC):
                 self._known[id(value.node)] = (value, node)
                 if self._is_new_symbol(value):
                     self.symbol_nodes[value.node.expr] = node
@@ -238,6 +246,8 @@ class Recorder(TorchDispatchMode):
     def node_of(self, tensor: Tensor) -> Node:
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
+        if inner_tensors(tensor):
+            raise Untraceable(f"it returns a {type(tensor).__name__}, or hands one to eager")
         if isinstance(tensor, FakeTensor) or tensor.requires_grad:
             raise Untraceable("it uses a tensor that is neither an input nor made by an ATen call")
         name = f"constant_{len(self.constants)}"
@@ -255,6 +265,8 @@ class Recorder(TorchDispatchMode):
     def argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.node_of(value)
+        if isinstance(value, Opaque):
+            return self._known[id(value)][1]
         if not isinstance(value, SYMBOLIC):
             return value
         if isinstance(value, SymInt):

@@ -8,7 +8,7 @@ been fixed.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -57,8 +57,19 @@ class TensorSpec:
     is_neg: bool
 
 
+@dataclass(frozen=True)
+class Opaque:
+    """An object that the graph only hands on, such as packed weights. Its example is None."""
+
+    def evaluate(self, values: Sequence[Any]) -> Opaque:
+        return Opaque()
+
+
 class Signature:
-    def __init__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, graph: GraphModule, example_inputs: Sequence[Any], only_read: Collection[int] = ()
+    ) -> None:
+        self.only_read = only_read  # the inputs that lie inside a subclass
         self.variables: list[Variable] = []
         self._index_of: dict[sympy.Expr, int] = {}
         nodes = graph.graph.find_nodes(op="placeholder")
@@ -94,7 +105,11 @@ class Signature:
         reads = "".join(f"{variable.code()}, " for variable in self.variables)
         self.read = eval(f"lambda args: ({reads})")
 
-    def _describe_input(self, position: int, real: Any, example: Any) -> TensorSpec | Product:
+    def _describe_input(
+        self, position: int, real: Any, example: Any
+    ) -> TensorSpec | Product | Opaque:
+        if real is None:
+            return Opaque()
         if isinstance(real, Tensor):
             if type(real) not in (Tensor, torch.nn.Parameter, FakeTensor):
                 raise Untraceable(f"an input is a {type(real).__name__}")

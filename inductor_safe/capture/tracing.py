@@ -26,7 +26,7 @@ from inductor_safe.capture.passes.dropout import save_dropout_as_masks
 from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Incoming, Policy, Request
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable, summary
-from inductor_safe.capture.signature import Guard, Signature, Symbols, TensorSpec
+from inductor_safe.capture.signature import Guard, Opaque, Signature, Symbols, TensorSpec
 from inductor_safe.compat.core import (
     FakeTensorMode,
     are_functorch_transforms_active,
@@ -147,7 +147,7 @@ class _Trace:
 
     def _make_inputs(self) -> None:
         numbers, weights = self.symbols.numbers, self.request.weights
-        self.args = [
+        self.args: list[Any] = [
             self._fake(spec, is_leaf=index in weights)
             if isinstance(spec, TensorSpec)
             else spec.evaluate(numbers)
@@ -164,6 +164,11 @@ class _Trace:
         tensors = {i: value for i, value in enumerate(self.inputs) if isinstance(value, Tensor)}
         self.input_nodes = {
             i: self.recorder.placeholder(f"input_{i}", t) for i, t in tensors.items()
+        }
+        self.input_nodes |= {
+            i: self.recorder.placeholder(f"input_{i}", value)
+            for i, value in enumerate(self.inputs)
+            if isinstance(value, Opaque)
         }
         self.versions = {index: tensor._version for index, tensor in tensors.items()}
         self.histories = {i: (t.requires_grad, t.grad_fn) for i, t in tensors.items()}
@@ -280,7 +285,13 @@ class _Trace:
 
     def _plan(self, used: list[int], saved: Sequence[Node]) -> ForwardPlan:
         memory = Memory(self.forward_nodes)
-        written = [index for index, node in self.input_nodes.items() if memory.is_written(node)]
+        written = [
+            index
+            for index, node in self.input_nodes.items()
+            if index in self.versions and memory.is_written(node)
+        ]
+        if any(index in self.signature.only_read for index in written):
+            raise Untraceable("it writes to a tensor inside a subclass")
         made = [n for n in self.outputs.results if isinstance(n.meta["val"], Tensor)]
         in_inference_mode = {bool(memory.owner[node].meta.get("inference")) for node in made}
         if True in in_inference_mode and (len(in_inference_mode) > 1 or self.outputs.roots):

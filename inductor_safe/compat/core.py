@@ -15,6 +15,7 @@ ATTRIBUTES = {
     "Tensor": ("_base", "_cdata", "_is_view", "_version"),
     "UntypedStorage": ("_cdata",),
     "ops.aten.add.Tensor": ("_dispatch_cache", "_op_dk", "_opname", "_schema"),
+    "ops.aten.add": ("_op", "_qualified_op_name"),
     "_C._FunctionBase": ("_raw_saved_tensors", "_sequence_nr", "maybe_clear_saved_tensors"),
     "autograd.function.BackwardCFunction": ("_register_hook_dict", "_set_sequence_nr"),
     "autograd.Function": ("boxed_grads_call",),
@@ -50,6 +51,7 @@ with required_of_torch():
     all_op_names = torch._C._dispatch_get_all_op_names
     all_schemas = torch._C._jit_get_all_schemas
     are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+    asks_subclasses = torch._C._is_torch_function_enabled
     disable_current_modes = torch.utils._python_dispatch._disable_current_modes
     dispatch_dump = torch._C._dispatch_dump
     dispatch_library = torch._C._dispatch_library

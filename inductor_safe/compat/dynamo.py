@@ -106,7 +106,7 @@ with required_of_torch():
     from torch._dynamo.variables import base as variables_base
     from torch._dynamo.variables import builtin as builtin_variables
     from torch._dynamo.variables import misc as misc_variables
-    from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+    from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
     from torch._dynamo.variables.builtin import GetAttrBuiltinVariable, SetAttrBuiltinVariable
     from torch._dynamo.variables.dicts import DictItemsVariable
     from torch._dynamo.variables.functions import (

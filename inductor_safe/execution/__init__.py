@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
+from inductor_safe.capture import subclasses
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Signature
 from inductor_safe.compat.core import tree_leaves
@@ -19,6 +20,7 @@ from inductor_safe.decisions import Cause
 from inductor_safe.engines.interface import Engine
 from inductor_safe.execution.building import Builder
 from inductor_safe.execution.dispatch import CapturedGraph
+from inductor_safe.execution.unwrapping import UnwrappingGraph, on_first
 from inductor_safe.fallback.fallback import Fallback, LeftToEager, because
 
 __all__ = ["compile_graph"]
@@ -40,10 +42,18 @@ def compile_graph(
         if isinstance(value, Tensor) and value.device.type != "cpu":
             why = because(Cause.NOT_ON_CPU, f"one is on {value.device.type}")
             return LeftToEager(fallback, why)
+    count, flat = len(example_inputs), None
     try:
-        signature = Signature(graph, example_inputs)
+        if any(map(subclasses.is_wrapper, example_inputs)):
+            flat = subclasses.unwrapped(graph, example_inputs)
+            graph, example_inputs = flat.graph, flat.examples
+        signature = Signature(graph, example_inputs, only_read=range(count, len(example_inputs)))
     except Untraceable as refusal:
         return LeftToEager(fallback, refusal.decision)
-    return CapturedGraph(
+    captured = CapturedGraph(
         Builder(graph, signature, engine, inductor_options, raise_on_failure, fallback)
     )
+    if flat is None:
+        return captured
+    fallback.eager = on_first(count, fallback.eager)
+    return UnwrappingGraph(captured, flat.inner_of, count)

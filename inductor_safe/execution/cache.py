@@ -21,7 +21,9 @@ from inductor_safe.decisions import log
 from inductor_safe.host import environment, overrides
 
 # Code from anywhere else may change without changing the graph's text.
-_STABLE_PACKAGES = frozenset({"torch", "builtins", "math", "operator", "_operator"})
+_STABLE_PACKAGES = frozenset(
+    {"torch", "builtins", "math", "operator", "_operator", "inductor_safe"}
+)
 _STABLE_HIGHER_ORDER_OPS = frozenset(
     {"autograd_function_apply", "tag_activation_checkpoint", "invoke_subgraph"}
 )

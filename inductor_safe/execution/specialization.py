@@ -31,7 +31,9 @@ class Specialization:
         self.builder, self.request, self.built = builder, request, built
         self.plan = plan = built.plan
         specs = builder.signature.inputs
-        self._tensors = [i for i in plan.inputs if i < len(specs)]
+        self._tensors = [
+            i for i in plan.inputs if i < len(specs) and isinstance(specs[i], TensorSpec)
+        ]
         self._cast_slots = [i for i in plan.inputs if i >= len(specs)]
         self.cast_weights = [request.weights[i - len(specs)] for i in self._cast_slots]
         self._find_casts = CastFinder()

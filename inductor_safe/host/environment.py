@@ -9,6 +9,7 @@ import os
 import platform
 import shutil
 import sys
+import sysconfig
 import uuid
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from inductor_safe.host import overrides
 PACKAGE = Path(inductor_safe.__file__).parent
 MKL_THREADS = "MKL_Set_Num_Threads_Local"
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _THIS_PROCESS = uuid.uuid4().hex
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part")
 _AVX2 = {"avx2", "fma", "f16c"}
@@ -36,6 +39,14 @@ def templates_dir() -> Path:
     """Inside the installed package, or beside it in a checkout."""
     inside = PACKAGE / "codegen_templates"
     return inside if inside.is_dir() else PACKAGE.parent / "codegen_templates"
+
+
+@functools.cache
+def is_installed(file: str) -> bool:
+    """Packages may come from several folders: the user's own, the system's, or a `.pth` file's."""
+    is_in_torch = file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
+    is_in_package = not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
+    return is_in_torch or is_in_package or file.startswith(_STANDARD_LIBRARY)
 
 
 @functools.cache

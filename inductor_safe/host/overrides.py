@@ -30,6 +30,8 @@ _READ_BY_ATEN = re.compile(r"(TORCH|PYTORCH|ATEN|MKL|ONEDNN|DNNL|IDEEP|OPENBLAS|
 _HARMLESS = re.compile(
     r"(?!MKL_.*(CPU_TYPE|DOMAIN)).*(LOG|TRACE|DEBUG|VERBOSE|HOME|_DIR|CUDA|NCCL|NVML|_NUM_THREADS)"
 )
+# No graph calls these, so a library may wrap them, as Lightning does `compile`.
+_NO_OPS = frozenset({"compile", "load", "save", "manual_seed", "seed", "backward", "__repr__"})
 _NOT_THE_USERS = ("torch", "inductor_safe", "builtins", "types", "typing", "typing_extensions")
 
 
@@ -78,7 +80,9 @@ def functions() -> Iterator[tuple[str, Any]]:
     """Each function that stands in the place of one of torch's, with the name that it took."""
     for owner in (torch.Tensor, torch, torch.functional, torch.nn.functional, torch.linalg):
         for name, value in list(vars(owner).items()):
-            if not _is_torchs(value.fget if isinstance(value, property) else value):
+            if name not in _NO_OPS and not _is_torchs(
+                value.fget if isinstance(value, property) else value
+            ):
                 yield f"{owner.__name__}.{name}", value
 
 
@@ -117,7 +121,7 @@ def aliases() -> list[tuple[str, str]]:
             value, types.FunctionType | types.BuiltinFunctionType | types.MethodDescriptorType
         )
         and value.__name__ != name
-        and name != "compile"
+        and name not in _NO_OPS
     ]
 
 

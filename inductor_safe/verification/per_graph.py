@@ -104,8 +104,11 @@ class CheckedGraph:
         worth_it = report.status == "agrees" and expected.gradients and not rewrites_history
         return call if worth_it else None
 
+    def _why_inputs_are_unfit(self, inputs: Sequence[Any]) -> str | None:
+        return why_inputs_are_unfit(inputs)
+
     def _why_unfit(self, call: GraphCall) -> str | None:
-        if why := self._hazard or why_inputs_are_unfit(call.inputs):
+        if why := self._hazard or self._why_inputs_are_unfit(call.inputs):
             return why
         return None if self._judge.trust_custom_code else why_too_large(call.inputs, call.written)
 
@@ -170,6 +173,10 @@ class InspectedGraph(CheckedGraph):
             source = first_source_line(self._graph)
             self._listener(GraphReport("unverified", source, ran_eagerly=why))
         return outputs
+
+    def _why_inputs_are_unfit(self, inputs: Sequence[Any]) -> str | None:
+        """Such a graph has a program only if it leaves its subclasses and objects as they are."""
+        return None
 
     @contextlib.contextmanager
     def _rehearsing(self) -> Iterator[None]:

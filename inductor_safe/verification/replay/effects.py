@@ -107,7 +107,7 @@ def why_inputs_are_unfit(inputs: Sequence[Any]) -> str | None:
 
 
 def why_too_large(inputs: Sequence[Any], written: Collection[int]) -> str | None:
-    tensors = tensors_in([inputs[position] for position in written])
+    tensors = tensors_in([inputs[k] for k in written if is_plain(inputs[k])])
     sizes = {storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
     if sum(sizes.values()) > MOST_COPIED_BYTES:
         return f"it writes to more than {MOST_COPIED_BYTES >> 20} MiB, which would be copied"

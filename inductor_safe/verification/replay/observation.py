@@ -149,7 +149,11 @@ def observe(run: Callable[..., Any], call: GraphCall, *, as_digests: bool = Fals
             seen.error = error
             return seen
         seen.note_values(
-            {input_label(name): value for name, value in zip(call.names, inputs, strict=True)}
+            {
+                input_label(name): value
+                for name, value in zip(call.names, inputs, strict=True)
+                if is_plain(value)
+            }
             | {output_label(i): value for i, value in enumerate(outputs)}
         )
         if as_digests:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from inductor_safe.compat.core import neg_view
+from inductor_safe.tensors.bits import inner_tensors
 from inductor_safe.verification.replay.effects import storage_key
 
 # BLAS picks its code path, and so its bits, by the address modulo a cache line.
@@ -35,13 +36,16 @@ class StandIns:
     """`values` keeps the originals' strides, alignment, aliasing and place in autograd.
 
     Memory is copied for the positions in `written`; parameters that are only read share theirs.
+    A subclass that wraps other tensors stands for itself.
     `leaves` maps a position to the tensor at which its gradient arrives.
     """
 
     def __init__(
         self, originals: Sequence[Any], written: Collection[int], *, copy_cheap: bool = True
     ) -> None:
-        tensors = {i: t for i, t in enumerate(originals) if isinstance(t, Tensor)}
+        tensors = {
+            i: t for i, t in enumerate(originals) if isinstance(t, Tensor) and not inner_tensors(t)
+        }
         self._written = {storage_key(t) for i, t in tensors.items() if i in written}
         self._holders = Counter(storage_key(t) for t in tensors.values())
         shared = {storage_key(t) for t in tensors.values() if not (copy_cheap and _is_cheap(t))}

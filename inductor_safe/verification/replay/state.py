@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-import os
 import random
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,12 +15,11 @@ from torch import Tensor, UntypedStorage
 
 from inductor_safe.compat.core import unsafe_set_version_counter
 from inductor_safe.host.ambient import set_generator
+from inductor_safe.host.environment import is_installed
 from inductor_safe.tensors.bits import inner_tensors, same_bits
 from inductor_safe.verification.replay.effects import bytes_of, is_plain, storage_key
 from inductor_safe.verification.values.nesting import attributes
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
@@ -91,7 +88,7 @@ def _function_neighbours(function: types.FunctionType) -> Iterator[tuple[str, An
 
 def _globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str]]:
     """The globals that the user's own code names, those of the user's other modules included."""
-    if _is_installed(function.__code__.co_filename):
+    if is_installed(function.__code__.co_filename):
         return []
     names, space = sorted(_names(function.__code__)), function.__globals__
     modules = [space[n] for n in names if isinstance(space.get(n), types.ModuleType)]
@@ -110,15 +107,7 @@ def _is_users(module: types.ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
     file = vars(module).get("__file__")
-    return bool(file) and not _is_installed(str(file))
-
-
-@functools.cache
-def _is_installed(file: str) -> bool:
-    """Packages may come from several folders: the user's own, the system's, or a `.pth` file's."""
-    is_in_torch = file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
-    is_in_package = not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
-    return is_in_torch or is_in_package or file.startswith(_STANDARD_LIBRARY)
+    return bool(file) and not is_installed(str(file))
 
 
 def _is_open(value: Any) -> bool:
