@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from inductor_safe import compat, settings
+from inductor_safe import compat, settings, toggle
 from inductor_safe.compat.stock import SkipFrame, StockInductor
 from inductor_safe.decisions import Cause, EagerGraph
 from inductor_safe.errors import UnsupportedTorchError
@@ -16,13 +18,16 @@ from inductor_safe.fallback.fallback import Fallback, because
 
 _NO_GRAPH = GraphModule({}, Graph())
 
-missing_hook: str | None = None
-try:
-    from inductor_safe import pipeline
-    from inductor_safe.execution.optimizers.steps import with_fused_update
-    from inductor_safe.execution.optimizers.updates import FusedUpdates
-except UnsupportedTorchError as error:
-    missing_hook = str(error)
+unsupported: EagerGraph | None = None
+if sys.platform == "win32":
+    unsupported = because(Cause.UNSUPPORTED_PLATFORM, "no kernels are built on Windows")
+else:
+    try:
+        from inductor_safe import pipeline
+        from inductor_safe.execution.optimizers.steps import with_fused_update
+        from inductor_safe.execution.optimizers.updates import FusedUpdates
+    except UnsupportedTorchError as error:
+        unsupported = because(Cause.UNSUPPORTED_TORCH, str(error))
 
 
 class Backend:
@@ -36,7 +41,7 @@ class Backend:
     @property
     def keeps_eager_bits(self) -> bool:
         """How our patches recognise our compilations while Dynamo traces."""
-        return not (missing_hook or settings.switched_off())
+        return not (unsupported or settings.switched_off())
 
     def __call__(
         self,
@@ -52,11 +57,10 @@ class Backend:
             return stock(graph, example_inputs)
         chosen = settings.read(mode, options)
         is_first, self._has_compiled = not self._has_compiled, True
-        if missing_hook:
+        if unsupported:
             # Dynamo has traced without our patches, and may have rewritten the program.
-            why = because(Cause.UNSUPPORTED_TORCH, missing_hook)
-            Fallback(graph, chosen.on_fallback, quiet=not is_first).announce(why)
-            raise SkipFrame(str(why.reason))
+            Fallback(graph, chosen.on_fallback, quiet=not is_first).announce(unsupported)
+            raise SkipFrame(str(unsupported.reason))
         if is_first and (untested := compat.why_untested()):
             warnings.warn(untested, RuntimeWarning, stacklevel=1)
         return pipeline.compile_with(chosen, graph, example_inputs)
@@ -68,6 +72,12 @@ class Backend:
         chosen = settings.read(mode, options)
         updates = FusedUpdates(pipeline.engine_for(chosen), chosen.on_mismatch, chosen.on_fallback)
         return lambda step: with_fused_update(step, updates)
+
+    def may_run_uncompiled(self, mode: str | None, options: Mapping[str, Any] | None) -> bool:
+        """Not where somebody is looking for faults, which that could hide."""
+        chosen = settings.read(mode, options)
+        is_strict = "raise" in (chosen.on_fallback, chosen.on_mismatch) or chosen.verify == "always"
+        return not (is_strict or settings.switched_off() or os.environ.get(toggle.JOURNAL))
 
     def report_fallback(
         self,

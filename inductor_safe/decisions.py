@@ -21,6 +21,9 @@ log = logging.getLogger("inductor_safe")
 
 Role = Literal["inference", "forward", "backward"]
 
+# The compiled time over eager's, above which a function runs uncompiled.
+SLOWER = 1.02
+
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n((?!\s*File ").*)?')
 _OUR_FOLDER = f"{os.path.dirname(inductor_safe.__file__)}{os.sep}"
 _TORCH_FOLDER = f"{os.path.dirname(torch.__file__)}{os.sep}"
@@ -60,6 +63,8 @@ class Cause(enum.Enum):
     COMPILE_FAILED = "compiling it failed"
     UNSUPPORTED_TORCH = "this torch lacks a hook that exactness needs"
     RECOMPILE_LIMIT = "its function has reached the recompile limit"
+    UNSUPPORTED_PLATFORM = "this operating system is not supported"
+    NO_FASTER_COMPILED = "compiling does not make it faster"
     MISMATCH = "the run-time check found a difference"
 
 
@@ -156,6 +161,14 @@ class Unchecked:
     def __str__(self) -> str:
         place = f" at {self.source.file}:{self.source.line}" if self.source else ""
         return f"the graph{place} was not wholly checked. {self.why}"
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    what: str
+    source: SourceLine | None
+    way_round: str
+    is_ours: bool  # or else Dynamo's, under any backend
 
 
 Decision = CompiledGraph | EagerGraph | KernelDeclined | ProductChoice | Unchecked

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -37,6 +39,25 @@ def test_switched_off_it_is_stock_inductor(monkeypatch):
         ours = torch.compile(padded_mean, backend="inductor_safe", options={"verify": "first"})(x)
     assert same_bits(ours, stock)
     assert not heard
+
+
+ON_WINDOWS = """
+import sys, warnings, torch, torch._dynamo
+torch.compile(torch.sin, backend="aot_eager")(torch.ones(1))  # torch has loaded all that it needs
+sys.platform, sys.modules["grp"], sys.modules["pwd"] = "win32", None, None
+import inductor_safe.backend
+sys.platform = "linux"
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always", RuntimeWarning)
+    for function in (lambda x: x * 2, lambda x: x + 1):
+        assert torch.compile(function, backend="inductor_safe")(torch.ones(1)) == 2
+print(*(warning.message for warning in caught if warning.category is RuntimeWarning), sep="\\n")
+"""
+
+
+def test_windows_gets_one_warning_and_runs_eagerly():
+    (warning,) = subprocess.check_output([sys.executable, "-c", ON_WINDOWS], text=True).splitlines()
+    assert "this operating system is not supported (no kernels are built on Windows)" in warning
 
 
 def test_a_copy_of_the_compile_arguments_holds_the_same_backend():

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from inductor_safe import explain
+from inductor_safe import explain, explanation
 from inductor_safe.errors import SettingError
+from inductor_safe.explanation.timing import Timing
 from tests.verification.planted import line_of
 
 
@@ -27,6 +28,40 @@ def test_kernels_and_aten_calls_are_listed_by_line_and_nothing_is_written():
 def test_a_graph_that_runs_eagerly_says_why():
     text = str(explain(lambda x: x + 1, (torch.ones(2, device="meta"),)))
     assert "runs eagerly: a tensor is not on the CPU" in text
+
+
+def test_it_says_where_the_time_goes_and_what_follows(monkeypatch):
+    timing = explain(mixed, (torch.randn(64, 64), torch.zeros(64))).timing
+    assert min(timing.in_kernels, timing.in_aten, timing.eager) > 0
+    assert timing.in_kernels + timing.in_aten + timing.in_python == pytest.approx(timing.compiled)
+    monkeypatch.setattr(
+        explanation, "measure", lambda *_: Timing(0.001, 0.002, 5e-4, 5e-4, 1e-3, False)
+    )
+    for on_mismatch in ("fallback", "raise"):
+        text = str(explain(torch.sin, (torch.ones(3),), options={"on_mismatch": on_mismatch}))
+        assert "2 ms, against 1 ms in eager: 25% in our kernels, 25% in ATen, 50% in Python" in text
+        assert ("will soon run uncompiled" in text) == (on_mismatch == "fallback")
+
+
+def by_length(x):
+    return x * torch._shape_as_tensor(x)
+
+
+def with_breaks(x):
+    y = by_length(x.sin())
+    print(end="")
+    return y.cos()
+
+
+def test_each_graph_break_is_listed_once_with_its_line_and_a_way_round():
+    found = explain(with_breaks, (torch.ones(3),))
+    places = [(one.is_ours, one.source.line) for one in found.graph_breaks]
+    assert places == [
+        (True, line_of(by_length, "_shape_as")),
+        (False, line_of(with_breaks, "print")),
+    ]
+    assert "2 graph breaks:\n  inductor_safe leaves" in str(found)
+    assert all(one.way_round in str(found) for one in found.graph_breaks)
 
 
 def test_no_graph():

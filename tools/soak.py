@@ -1,25 +1,24 @@
-"""Uses the backend as a server would, for a set time, and compares every result with eager.
+"""Uses the backend as a server would, and compares every result with eager.
 
-    python -m tools.soak --minutes 20 --seed 0
+    python -m tools.soak --requests 20000 --seed 0
 
-Threads call small models with changing sizes. Beside them, processes compile new programs into the
-same small cache, and every other one is killed while it builds. The exit status is 1 on a
-difference, a hang, a crash or growing memory.
+Threads call small models with changing sizes, from an empty cache. The main thread's requests time
+out at random moments, and now and then it forks a worker that serves one. Beside them, processes
+compile new programs into the same small cache, and every other one is killed while it builds. The
+exit status is 1 on a difference, a hang, a crash, a fallback, a lost timeout or growing memory.
 """
 
 from __future__ import annotations
 
 import argparse
-import faulthandler
+import functools
 import multiprocessing
 import os
 import random
 import signal
-import statistics
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -37,6 +36,8 @@ WIDTH = 48
 # Nothing that works takes this long.
 PATIENCE_SECONDS = 600
 MOST_GROWTH_MIB = 32
+_SHARE_OF_FORKS = 0.01
+_FAILURES = ("differences", "hangs", "crashes", "lost timeouts")
 
 Model = tuple[nn.Module, Callable[[random.Random], tuple[int, ...]]]
 
@@ -55,10 +56,12 @@ def models() -> list[Model]:
 
 
 def agrees(compiled: Callable[..., Tensor], eager: Callable[..., Tensor], x: Tensor) -> bool:
-    x.requires_grad_()
-    ours, theirs = compiled(x), eager(x)
-    gradients = [torch.autograd.grad(y, x, theirs.detach())[0] for y in (ours, theirs)]
-    return same_bits(ours, theirs) and same_bits(*gradients)
+    """The gradients are compared too, if `x` requires them."""
+    with torch.set_grad_enabled(x.requires_grad):
+        ours, theirs = compiled(x), eager(x)
+    roots = (ours, theirs) if x.requires_grad else ()
+    gradients = [torch.autograd.grad(y, x, theirs.detach())[0] for y in roots]
+    return same_bits(ours, theirs) and (not gradients or same_bits(*gradients))
 
 
 def compile_something_new(seed: int, dies: bool) -> None:
@@ -77,40 +80,83 @@ def compile_something_new(seed: int, dies: bool) -> None:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(die_in_time)
-    sys.exit(0 if agrees(torch.compile(program, **OURS), program, torch.randn(length)) else 3)
+    sys.exit(
+        0
+        if agrees(torch.compile(program, **OURS), program, torch.randn(length, requires_grad=True))
+        else 3
+    )
+
+
+class RequestTimeout(Exception):
+    pass
 
 
 class Soak:
-    def __init__(self, seed: int, seconds: float) -> None:
-        self.seed, self.end = seed, time.monotonic() + seconds
+    def __init__(self, seed: int, requests: int) -> None:
+        self.seed, self.requests = seed, requests
         self.counts: Counter[str] = Counter()
+        self.memory: dict[int, float] = {}  # by the number of requests served
+        self.has_ended = threading.Event()
         self._lock = threading.Lock()
         self._models = [(m, torch.compile(m, dynamic=True, **OURS), draw) for m, draw in models()]
 
     def _count(self, what: str) -> None:
         with self._lock:
             self.counts[what] += 1
+            served = self.counts["requests"]
+            if what == "requests" and served % max(1, self.requests // 10) == 0:
+                self.memory[served] = resident_mib()
+                print(f"{dict(self.counts)}, {self.memory[served]:.0f} MiB", flush=True)
+            if served >= self.requests or what == "crashes":
+                self.has_ended.set()
 
-    def call_models(self, number: int) -> None:
-        rng = random.Random(f"{self.seed} {number}")
+    def _request(self, rng: random.Random) -> Callable[[], bool]:
+        eager, compiled, draw = rng.choice(self._models)
         generator = torch.Generator().manual_seed(rng.getrandbits(32))
-        while time.monotonic() < self.end:
-            eager, compiled, draw = rng.choice(self._models)
+        x = torch.randn(draw(rng), generator=generator).requires_grad_(rng.random() < 0.3)
+        return functools.partial(agrees, compiled, eager, x)
+
+    def serve(self, number: int) -> None:
+        rng = random.Random(f"{self.seed} {number}")
+        is_main = threading.current_thread() is threading.main_thread()
+        while not self.has_ended.is_set():
+            request = self._request(rng)
             try:
-                same = agrees(compiled, eager, torch.randn(draw(rng), generator=generator))
+                if is_main and rng.random() < _SHARE_OF_FORKS:
+                    self._count(_in_a_fork(request))
+                elif is_main:
+                    self._count(self._with_timeout(request, 10 ** rng.uniform(-3, 1)))
+                else:
+                    self._count("requests" if request() else "differences")
             except Exception:
                 traceback.print_exc()
                 self._count("crashes")
-                return
-            self._count("calls" if same else "differences")
-            time.sleep(rng.random() / 10)
+
+    def _with_timeout(self, request: Callable[[], bool], seconds: float) -> str:
+        """Python drops an exception that is raised in a finalizer, which is no loss of ours."""
+        fired: list[bool] = []
+
+        def time_out(*_: object) -> None:
+            fired.append(True)
+            raise RequestTimeout
+
+        signal.signal(signal.SIGALRM, time_out)
+        sys.unraisablehook = lambda _: fired.clear()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            same = request()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except RequestTimeout:
+            torch.set_grad_enabled(True)  # It may have struck inside torch's own `__exit__`.
+            return "timeouts"
+        return "lost timeouts" if fired else "requests" if same else "differences"
 
     def run_processes(self, number: int) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch._dynamo"])
         rng = random.Random(f"{self.seed} process {number}")
         outcomes = {0: "processes", -signal.SIGKILL: "killed processes", 3: "differences"}
-        while time.monotonic() < self.end:
+        while not self.has_ended.is_set():
             arguments = rng.getrandbits(32), rng.random() < 0.5
             process = context.Process(target=compile_something_new, args=arguments)
             process.start()
@@ -119,7 +165,22 @@ class Soak:
                 "hangs" if process.is_alive() else outcomes.get(process.exitcode, "crashes")
             )
             process.kill()
-            time.sleep(max(0, min(rng.random() * 40, self.end - time.monotonic())))
+            self.has_ended.wait(rng.random() * 40)
+
+
+def _in_a_fork(request: Callable[[], bool]) -> str:
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(PATIENCE_SECONDS)
+            status = 0 if request() else 3
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return {0: "forks", 3: "differences", -signal.SIGALRM: "hangs"}.get(status, "crashes")
 
 
 def resident_mib() -> float:
@@ -129,37 +190,31 @@ def resident_mib() -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--threads", type=int, default=3)
-    parser.add_argument("--processes", type=int, default=2, help="how many run side by side")
+    parser.add_argument("--threads", type=int, default=4)
+    parser.add_argument("--processes", type=int, default=1, help="how many run side by side")
     options = parser.parse_args()
-    faulthandler.dump_traceback_later(options.minutes * 60 + 2 * PATIENCE_SECONDS, exit=True)
     with tempfile.TemporaryDirectory() as cache, decisions.listening(all_threads=True) as heard:
         os.environ |= {"TORCHINDUCTOR_CACHE_DIR": cache, "INDUCTOR_SAFE_CACHE_MIB": "1"}
-        soak = Soak(options.seed, options.minutes * 60)
-        jobs = [(soak.call_models, k) for k in range(options.threads)]
+        soak = Soak(options.seed, options.requests)
+        jobs = [(soak.serve, k) for k in range(1, options.threads)]
         jobs += [(soak.run_processes, k) for k in range(options.processes)]
-        workers = [threading.Thread(target=job, args=(k,)) for job, k in jobs]
+        workers = [threading.Thread(target=job, args=(k,), daemon=True) for job, k in jobs]
         for worker in workers:
             worker.start()
-        memory, graphs = [], Counter[str]()
-        while any(worker.is_alive() for worker in workers):
-            time.sleep(min(10, options.minutes))
-            memory.append(resident_mib())
-            while heard:
-                graphs[type(heard.pop()).__name__] += 1
-            print(f"{dict(soak.counts)}, {memory[-1]:.0f} MiB", flush=True)
+        soak.serve(0)
+        for worker in workers:
+            worker.join(PATIENCE_SECONDS)
+            soak.counts["hangs"] += worker.is_alive()
         cache_mib = cache_folder.size(cache_folder.chosen()) / 2**20
+    kinds = Counter(type(decision).__name__ for decision in heard)
+    print(f"{dict(soak.counts)}; decisions {dict(kinds)}; a cache of {cache_mib:.1f} MiB")
     # The first half is left out, since compiling takes memory.
-    quarter = max(1, len(memory) // 4)
-    growth = statistics.median(memory[-quarter:]) - statistics.median(
-        memory[-2 * quarter : -quarter]
-    )
-    print(f"{dict(soak.counts)}; decisions {dict(graphs)}; a cache of {cache_mib:.1f} MiB")
-    print(f"memory grew by {growth:.1f} MiB from the third quarter of the run to the fourth")
-    failures = sum(soak.counts[kind] for kind in ("differences", "hangs", "crashes"))
-    return int(failures > 0 or growth > MOST_GROWTH_MIB or not soak.counts["calls"])
+    later = list(soak.memory.values())[len(soak.memory) // 2 :] or [0.0]
+    print(f"memory grew by {later[-1] - later[0]:.1f} MiB in the second half of the run")
+    failures = sum(soak.counts[kind] for kind in _FAILURES) + kinds["EagerGraph"]
+    return int(failures > 0 or later[-1] - later[0] > MOST_GROWTH_MIB)
 
 
 if __name__ == "__main__":

@@ -6,13 +6,12 @@ import atexit
 import contextlib
 import functools
 import getpass
-import grp
 import logging
 import os
-import pwd
 import re
 import shutil
 import stat
+import sys
 import tempfile
 import time
 import warnings
@@ -87,6 +86,8 @@ def _remove_unless_forked(folder: str, maker: int) -> None:
 
 def why_untrusted(path: Path) -> str | None:
     """How another user could decide what `path` holds. A checksum does not say who wrote a file."""
+    if sys.platform == "win32":
+        return "Windows is not supported"
     real = Path(os.path.realpath(path))
     return _why_exposed(real) or (_why_exposed(path) if real != path else None)
 
@@ -112,6 +113,9 @@ def _why_exposed(path: Path) -> str | None:
 @functools.cache
 def _has_others(group_id: int) -> bool:
     """Many systems give each user a group of their own, and make files writable by it."""
+    import grp  # Windows has neither, and must get as far as its warning
+    import pwd
+
     try:
         group, user = grp.getgrgid(group_id), pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 from typing import Any
@@ -24,8 +25,10 @@ from inductor_safe.compat.core import (
     are_functorch_transforms_active,
     asks_subclasses,
     enable_python_dispatcher,
+    select_conv_backend,
     tree_leaves,
 )
+from inductor_safe.host.plain_eager import plain_eager
 
 log = logging.getLogger("inductor_safe")
 aten = torch.ops.aten
@@ -100,6 +103,21 @@ def _has_another_layout(name: str, result: Any) -> bool:
     )
 
 
+def _is_depthwise_3x3(node: Node) -> bool:
+    is_convolution = node.target is aten.convolution.default
+    return is_convolution and hints(node.args[1].meta["val"].shape)[1:] == (1, 3, 3)  # type: ignore[union-attr]
+
+
+@functools.cache
+def _picks_winograd_without_gradients() -> bool:
+    """As ATen does on a Mac. A compiled forward pass runs with gradients off, even in training."""
+    with plain_eager():
+        x, weight = (torch.zeros(n, m, 3, 3, dtype=torch.float32) for n, m in ((1, 2), (2, 1)))
+        ones, zeros = [1, 1], [0, 0]
+        backend = select_conv_backend(x, weight, None, ones, zeros, ones, False, zeros, 2, None)
+    return "Winograd" in backend.name
+
+
 class Interceptor(TorchFunctionMode):
     def __init__(self, recorder: Recorder, symbols: Symbols, policy: Policy) -> None:
         super().__init__()
@@ -159,6 +177,7 @@ class Interceptor(TorchFunctionMode):
         # Some torch versions turn a symbolic exponent into a tensor to differentiate the power.
         has_varying_power = node.target in _SCALAR_POWERS and len(node.all_input_nodes) > 1
         is_suspect = has_varying_power or node.target in _TRACED_DERIVATIVE_DIFFERS
+        is_suspect |= _is_depthwise_3x3(node) and _picks_winograd_without_gradients()
         if not (is_suspect and torch.is_grad_enabled()):
             return False
         is_fill = node.target in (aten.masked_fill.Tensor, aten.masked_fill_.Tensor)

@@ -72,6 +72,8 @@ with required_of_torch():
     set_grad_enabled = torch._C._set_grad_enabled
     set_mkldnn_enabled = torch._C._set_mkldnn_enabled
 
+    select_conv_backend = torch._C._select_conv_backend
+
     # Tensors
     empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
     has_storage = torch._C._has_storage

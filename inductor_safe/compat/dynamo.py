@@ -101,6 +101,7 @@ with required_of_torch():
         UserDefinedObjectVariable,
         UserFunctionVariable,
         VariableTracker,
+        builder,
         object_protocol,
     )
     from torch._dynamo.variables import base as variables_base
@@ -134,6 +135,8 @@ with required_of_torch():
     debug_get_cache_entry_list = eval_frame._debug_get_cache_entry_list
     foreach_lerp_, foreach_pow = torch._foreach_lerp_, torch._foreach_pow
     nonrecursive_disable_code = decorators._nonrecursive_disable_wrapper_code
+    DynamoContext = eval_frame._TorchDynamoContext
+    get_eval_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
     OptimizeContext = eval_frame.OptimizeContext
     OptimizedModule = eval_frame.OptimizedModule
     assert_async = torch._assert_async

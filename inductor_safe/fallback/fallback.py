@@ -15,7 +15,12 @@ from inductor_safe.errors import FallbackError
 from inductor_safe.fallback.eager_graph import run_eagerly
 
 # Nobody expects these, so they warn even where falling back is allowed.
-_ALWAYS_WARN = (Cause.NOT_ON_CPU, Cause.COMPILE_FAILED, Cause.UNSUPPORTED_TORCH)
+_ALWAYS_WARN = (
+    Cause.NOT_ON_CPU,
+    Cause.COMPILE_FAILED,
+    Cause.UNSUPPORTED_TORCH,
+    Cause.UNSUPPORTED_PLATFORM,
+)
 
 
 class Fallback:

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from inductor_safe.host import environment, interruptions, progress
+from inductor_safe.host import collector, environment, interruptions, progress
 
 T = TypeVar("T")
 
@@ -47,7 +47,9 @@ class Job(Generic[T]):
             _set_thread_counts(*counts)
             if is_in_region:  # All threads share one cache of weights, which must outlive the job.
                 torch.autocast_increment_nesting()
-            self.outcome.set_result(work())
+            with collector.only_young_generations():
+                result = work()
+            self.outcome.set_result(result)
         except BaseException as error:
             self.outcome.set_exception(error)
         finally:

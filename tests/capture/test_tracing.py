@@ -1,5 +1,6 @@
 """Programs whose values, draws or errors change under an ordinary tracer."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -8,15 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from inductor_safe.capture import interception
+from inductor_safe.host import environment
 from inductor_safe.testing import assert_same_bits
 from tests.capture.checks import (
     assert_compiled_exactly,
     assert_left_to_eager,
     assert_same_in_both,
     aten_graphs,
+    backend_with,
     compiled,
     leaf,
 )
+from tools.comparison import OpByOp
 
 RATES = [0.1 * 0.93**step for step in range(8)]
 
@@ -351,3 +356,20 @@ def test_a_changing_size_that_becomes_one_gets_a_trace_of_its_own():
         return x.t().contiguous(), x * 2 + 1  # With one row, the first is the input itself.
 
     assert_compiled_exactly(lambda: (turned, [unbacked(rows) for rows in (3, 1)]))
+
+
+@pytest.mark.parametrize("is_a_mac", [False, True])
+def test_a_depthwise_convolution_keeps_its_gradients_on_where_that_chooses_its_kernel(
+    monkeypatch, is_a_mac
+):
+    assert interception._picks_winograd_without_gradients() == (
+        sys.platform == "darwin" and environment.is_arm()
+    )
+    monkeypatch.setattr(interception, "_picks_winograd_without_gradients", lambda: is_a_mac)
+    layer, x = torch.nn.Conv2d(4, 4, 3, groups=4), torch.randn(1, 4, 9, 9)
+    graphs = []
+    run = torch.compile(
+        layer, backend=backend_with(lambda g, role: graphs.append(g) or OpByOp(g, role))
+    )
+    assert_same_bits(*(torch.autograd.grad(f(x).sum(), layer.weight) for f in (run, layer)))
+    assert ("eager_conv2d" in graphs[0].code) == is_a_mac

@@ -1,5 +1,6 @@
 """One thing changes between two processes. The warm cache must give what a cold one gives."""
 
+import functools
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_safe import decisions, toggle
+from inductor_safe.capture import tracing
 from inductor_safe.host import overrides
 from inductor_safe.tensors.bits import same_bits
 from inductor_safe.testing import assert_same_bits
@@ -108,6 +110,19 @@ def test_a_warm_cache_follows(change, unchanged, empty):
         assert any((a != b).any() for a, b in zip(before, now, strict=True)), "it changed nothing"
         assert (exact, fused) == (True, ["forward", "backward"])
         before = now
+
+
+def with_compile_wrapped():
+    original = torch.compile  # as Lightning does when it is imported
+    torch.compile = functools.wraps(original)(lambda *args, **options: original(*args, **options))
+    tracing.trace_forward = tracing.trace_backward = None
+    return after(None, 0, 0)[:2]
+
+
+def test_a_warm_cache_holds_under_a_wrapped_torch_compile(unchanged, empty):
+    shutil.copytree(unchanged[0], empty.cache, symlinks=True)
+    assert empty.run(with_compile_wrapped) == (True, ["forward", "backward"])
+    assert not empty.builds()
 
 
 def changed_after_the_first_call():

@@ -39,18 +39,34 @@ class Subject:
 
     def observe_eager(self, *, gradients: bool) -> Observation:
         with torch.compiler.set_stance("force_eager"):
-            return self._observe(self.fn, gradients)
+            return self.observe(self.fn, gradients)
 
     def observe_compiled(
         self, backend: Callable[..., Any], *, gradients: bool, **compile_arguments: Any
     ) -> Observation:
+        with self.compiled(backend, **compile_arguments) as run:
+            return self.observe(run, gradients)
+
+    @contextlib.contextmanager
+    def compiled(self, backend: Callable[..., Any], **compile_arguments: Any) -> Iterator[Any]:
+        """`fn` compiled, for this block alone."""
         tidy = _Tidy(backend)
         with tidy.leaving_dynamo_as_it_was():
             compile_arguments |= {"backend": tidy, "isolate_recompiles": True}
-            run = torch.compile(new_caller(self.fn), **compile_arguments)
-            return self._observe(run, gradients)
+            yield torch.compile(new_caller(self.fn), **compile_arguments)
 
-    def _observe(self, run: Callable[..., Any], gradients: bool) -> Observation:
+    def run_inside(
+        self, run: Callable[..., Any], around: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        """Hand `around` one call of `run` to make, and then put back what that has changed."""
+        arguments, _ = self._fresh_arguments()
+        try:
+            with Ambient.current().applied():
+                around(lambda: run(*arguments["args"], **arguments["kwargs"]))
+        finally:
+            self._snapshot.restore()
+
+    def observe(self, run: Callable[..., Any], gradients: bool) -> Observation:
         seen = Observation()
         arguments, entrances = self._fresh_arguments()
         roots = {"self": self.fn, **arguments}

@@ -1,7 +1,9 @@
-"""`inductor_safe.explain`: what the backend fused, what it did not, and why."""
+"""`inductor_safe.explain`: what was fused, what was not and why, and where the time goes."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +11,17 @@ from typing import Any
 
 from inductor_safe import decisions, settings
 from inductor_safe.decisions import (
+    SLOWER,
     CompiledGraph,
     Decision,
     EagerGraph,
+    GraphBreak,
     Op,
     ProductChoice,
     SourceLine,
 )
 from inductor_safe.errors import SettingError
+from inductor_safe.explanation.timing import Timing, measure
 from inductor_safe.verification.audit import OURS, find_backend
 from inductor_safe.verification.per_function import raise_own_error
 from inductor_safe.verification.replay.subject import Subject
@@ -27,14 +32,40 @@ _REASONS_IN_SUMMARY, _OPS_FOR_A_REASON = 3, 4
 @dataclass(frozen=True, repr=False)
 class Explanation:
     decisions: tuple[Decision, ...]
+    graph_breaks: tuple[GraphBreak, ...] = ()
+    timing: Timing | None = None
+    may_run_uncompiled: bool = False
 
     def __str__(self) -> str:
         if not self.decisions:
-            return "No graph was captured, so nothing was compiled."
+            opening = "No graph was captured, so nothing was compiled."
+            return "\n".join([opening, *_breaks(self.graph_breaks)])
         choices = [one for one in self.decisions if isinstance(one, ProductChoice)]
         others = (one for one in self.decisions if not isinstance(one, ProductChoice))
         details = (line for decision in others for line in _lines(decision))
-        return "\n".join([*_summary(self.decisions, choices), "", *details, *_products(choices)])
+        summary = [*_summary(self.decisions, choices), *self._times(), *_breaks(self.graph_breaks)]
+        return "\n".join([*summary, "", *details, *_products(choices)])
+
+    def _times(self) -> list[str]:
+        if (timing := self.timing) is None:
+            return []
+        parts = {
+            "our kernels": timing.in_kernels,
+            "ATen": timing.in_aten,
+            "Python": timing.in_python,
+        }
+        shares = ", ".join(
+            f"{part / timing.compiled:.0%} in {name}" for name, part in parts.items()
+        )
+        ours, eagers = (f"{seconds * 1000:.3g} ms" for seconds in (timing.compiled, timing.eager))
+        kind = "The forward pass of a call" if timing.is_differentiated else "A call"
+        lines = [f"{kind} takes {ours}, against {eagers} in eager: {shares}"]
+        is_slower = timing.compiled > SLOWER * timing.eager and not timing.is_differentiated
+        if is_slower and self.may_run_uncompiled:
+            lines.append(
+                "Compiling does not make it faster, so such calls will soon run uncompiled."
+            )
+        return lines
 
     __repr__ = __str__
 
@@ -49,19 +80,46 @@ def explain(
 ) -> Explanation:
     """Compile and run `fn(*args, **kwargs)`, its backward too, and return what was decided.
 
-    Like `verify`, it leaves the caller's state as it was.
+    It then times some more calls. Like `verify`, it leaves the caller's state as it was.
     """
     if settings.switch() is False:
         raise SettingError(f"there is nothing to explain: {settings.SWITCH} turns the backend off")
     subject = Subject(fn, args, kwargs)
-    with decisions.listening() as heard:
-        seen = subject.observe_compiled(
-            find_backend(OURS), gradients=True, dynamic=dynamic, options=options
+    backend: Any = find_backend(OURS)
+    with subject.compiled(backend, dynamic=dynamic, options=options) as run:
+        with decisions.listening() as heard, _collecting_breaks(backend) as found:
+            seen = subject.observe(run, gradients=True)
+        if seen.error:
+            raise_own_error(seen.error)
+            raise seen.error
+        del seen
+        runners = (functools.partial(subject.run_inside, way) for way in (run, subject.fn))
+        timing = measure(*runners) if heard else None
+    return Explanation(
+        tuple(heard), tuple(found), timing, backend.may_run_uncompiled(None, options)
+    )
+
+
+def _collecting_breaks(backend: Any) -> contextlib.AbstractContextManager[Iterable[GraphBreak]]:
+    if not backend.keeps_eager_bits:  # then our patches cannot even be imported
+        return contextlib.nullcontext(())
+    from inductor_safe.dynamo import breaks
+
+    return breaks.collecting()
+
+
+def _breaks(found: Sequence[GraphBreak]) -> list[str]:
+    lines = [f"{_counted(len(found), 'graph break')}:"] if found else []
+    for one in sorted(found, key=lambda one: not one.is_ours):
+        whose = (
+            f"inductor_safe leaves {one.what} to Python" if one.is_ours else f"Dynamo: {one.what}"
         )
-    if seen.error:
-        raise_own_error(seen.error)
-        raise seen.error
-    return Explanation(tuple(heard))
+        lines += [
+            f"  {whose}",
+            *([f"    at {one.source}"] if one.source else []),
+            f"    {one.way_round}",
+        ]
+    return lines
 
 
 def _summary(heard: Sequence[Decision], choices: Sequence[ProductChoice]) -> list[str]:

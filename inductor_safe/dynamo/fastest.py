@@ -1,0 +1,130 @@
+"""Runs a function uncompiled where compiling makes it no faster. Both give the same bits.
+
+Real calls are timed, guards included, and none is made twice. Each range of sizes has a verdict of
+its own, which is tried again at growing intervals.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import time
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_safe.compat.core import get_sequence_nr, top_saved_tensors_default_hooks
+from inductor_safe.compat.dynamo import DynamoContext, eval_frame, get_eval_frame_callback
+from inductor_safe.compat.kernels import profiler_enabled
+from inductor_safe.decisions import SLOWER, Cause
+from inductor_safe.dynamo.patching import always, wrappers_of_ours
+from inductor_safe.dynamo.remedies import arguments_of, report_fallback
+from inductor_safe.fallback.fallback import because
+
+# Below this share of eager's time, a few pairs settle it, and little of the gain is lost.
+_CLEARLY_FASTER, _FEW_PAIRS, _PAIRS = 0.9, 3, 15
+_CALLS_BEFORE_A_TRIAL, _FIRST_INTERVAL, _GROWTH = 24, 256, 4
+_LONGEST_TRIAL = 256
+_CONTAINERS = (list, tuple, dict)
+_MOST_ITEMS = 8  # that are looked at in a container
+
+
+class Race:
+    """The two ways of making the calls of one range of sizes."""
+
+    def __init__(self) -> None:
+        self.countdown: float = _CALLS_BEFORE_A_TRIAL
+        self.is_eager = False
+        self._interval = _FIRST_INTERVAL
+        self._unpaired: dict[int, float] = {}  # by size, the time of a compiled call
+        self._ratios: list[float] = []
+
+    def wants_eager(self, size: int) -> bool:
+        return _rounded(size) in self._unpaired
+
+    def note(self, size: int, seconds: float, *, was_eager: bool) -> float | None:
+        """The compiled time over eager's, if this call ends the trial."""
+        if not was_eager:
+            self._unpaired[_rounded(size)] = seconds
+        elif compiled := self._unpaired.pop(_rounded(size), None):
+            self._ratios.append(compiled / seconds)
+        ratios = list(self._ratios)
+        is_clear = len(ratios) >= _FEW_PAIRS and statistics.median(ratios) < _CLEARLY_FASTER
+        if not (is_clear or len(ratios) >= _PAIRS or self.countdown < -_LONGEST_TRIAL):
+            return None
+        ratio = statistics.median(ratios) if len(ratios) >= _FEW_PAIRS else 0.0
+        self.is_eager, self._ratios, self._unpaired = ratio > SLOWER, [], {}
+        self.countdown, self._interval = self._interval, self._interval * _GROWTH
+        return ratio
+
+    def stay_compiled(self) -> None:
+        self.countdown, self.is_eager = math.inf, False
+
+
+def _rounded(size: int) -> int:
+    """To four binary digits, so that sizes which never come back still make pairs."""
+    dropped = max(0, size.bit_length() - 4)
+    return size >> dropped << dropped
+
+
+def _elements(values: Iterable[Any], is_outermost: bool = True) -> int:
+    count = 0
+    for value in values:
+        if type(value) is Tensor:
+            count += value.numel()
+        elif is_outermost and type(value) in _CONTAINERS and len(value) <= _MOST_ITEMS:
+            count += _elements(value.values() if type(value) is dict else value, False)
+    return count
+
+
+def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
+    compiled: Any = wrap(context, function)
+    wrappers = wrappers_of_ours(getattr(context, "callback", None))
+    may_choose = wrappers and getattr(wrappers[-1], "may_run_uncompiled", None)
+    if not may_choose or type(compiled) is not types.FunctionType or context.export:
+        return compiled
+    eager, races, announced = eval_frame.innermost_fn(function), dict[int, Race](), list[bool]()
+
+    def try_one(race: Race, size: int, args: Any, kwargs: Any) -> Any:
+        if race.countdown == 0 and not may_choose(**arguments_of(context.callback)):
+            race.stay_compiled()
+        if race.countdown > 0 or profiler_enabled():
+            return compiled(*args, **kwargs)
+        is_eager, nodes, start = race.wants_eager(size), get_sequence_nr(), time.perf_counter()
+        result = (eager if is_eager else compiled)(*args, **kwargs)
+        ratio = race.note(size, time.perf_counter() - start, was_eager=is_eager)
+        if get_sequence_nr() != nodes:  # The time of its backward pass is not known.
+            race.stay_compiled()
+        elif ratio and race.is_eager and not announced:
+            announced.append(True)
+            name = getattr(eager, "__qualname__", "a function")
+            detail = f"some calls of {name} took {ratio:.2f} times eager's time"
+            report_fallback(context.callback, because(Cause.NO_FASTER_COMPILED, detail))
+        return result
+
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        has_gradients = torch.is_grad_enabled()
+        # A checkpoint must save the same tensors when it repeats a call.
+        is_hooked = has_gradients and top_saved_tensors_default_hooks(False) is not None
+        if is_hooked or get_eval_frame_callback() is not None:
+            return compiled(*args, **kwargs)
+        size = _elements(args) + (_elements(kwargs.values()) if kwargs else 0)
+        key = size.bit_length() & ~1 | has_gradients
+        race = races.get(key) or races.setdefault(key, Race())
+        race.countdown -= 1
+        if race.countdown > 0:
+            return (eager if race.is_eager else compiled)(*args, **kwargs)
+        return try_one(race, size, args, kwargs)
+
+    eval_frame.skip_code(call.__code__)  # type: ignore[attr-defined]
+    # It stands in the place of Dynamo's wrapper, and is taken off as that one is.
+    vars(call).update(__wrapped__=vars(compiled)["__wrapped__"], _torchdynamo_wrapper_id=id(call))
+    return call
+
+
+PATCHES = (always(DynamoContext, "__call__", _with_a_choice),)

@@ -1,0 +1,45 @@
+"""Puts off Python's full garbage collections, which take a tenth of a compilation's time."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+from inductor_safe.host import forking
+
+# A collection of the youngest generation is due after this many new objects, and a full one never.
+_THRESHOLDS = 20_000, 10, 2**30
+
+_lock = forking.lock()
+_holders: list[object] = []
+_programs_own: list[tuple[int, ...]] = []
+
+
+@contextlib.contextmanager
+def only_young_generations() -> Iterator[None]:
+    """The program's thresholds come back when the last of the threads in such a block leaves."""
+    holder = object()
+    try:
+        with _lock:
+            if not _holders and gc.get_threshold()[0]:
+                _programs_own[:] = [gc.get_threshold()]
+                gc.set_threshold(*_THRESHOLDS)
+            _holders.append(holder)
+        yield
+    finally:
+        with _lock:
+            _release([other for other in _holders if other is not holder])
+
+
+def _release(remaining: list[object]) -> None:
+    _holders[:] = remaining
+    if not remaining and _programs_own:
+        thresholds = _programs_own.pop()
+        if gc.get_threshold()[0] == _THRESHOLDS[0]:  # or the program has set others meanwhile
+            gc.set_threshold(*thresholds)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _release([]))
