@@ -11,8 +11,6 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_safe.host import generator
-
 # The rest of a node's meta belongs to the compilation that made it.
 _LASTING_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "written", "input_name")
 
@@ -59,6 +57,8 @@ def _checkpoint(
     preserve_rng_state: bool = True,
     **_: Any,
 ) -> Any:
+    from inductor_safe.host import generator  # The backend loads without it on any torch.
+
     run = run_eagerly(body)
     contexts: Callable[[], Any] = torch.utils.checkpoint.noop_context_fn
     if preserve_rng_state and generator.is_private():  # torch would preserve the global one
