@@ -23,6 +23,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,7 @@ WIDTH = 48
 PATIENCE_SECONDS = 600
 MOST_GROWTH_MIB = 32
 _SHARE_OF_FORKS = 0.01
+_GUARD_DEPTH = 3
 _FAILURES = ("differences", "hangs", "crashes", "lost timeouts")
 
 Model = tuple[nn.Module, Callable[[random.Random], tuple[int, ...]]]
@@ -133,11 +135,14 @@ class Soak:
                 self._count("crashes")
 
     def _with_timeout(self, request: Callable[[], bool], seconds: float) -> str:
-        """Python drops an exception that is raised in a finalizer, which is no loss of ours."""
-        fired: list[bool] = []
+        """Python drops an exception in a finalizer, and so do Dynamo's guards under any backend."""
+        fired: list[str] = []
 
-        def time_out(*_: object) -> None:
-            fired.append(True)
+        def time_out(_: int, frame: Any) -> None:
+            codes = [frame.f_code for frame, _ in traceback.walk_stack(frame)]
+            # Guards are called from C++, just before the frame that they guard.
+            is_guard = any(c.co_name in ("guard", "fn", "check") for c in codes[:_GUARD_DEPTH])
+            fired.append("timeouts dropped by guards" if is_guard else "lost timeouts")
             raise RequestTimeout
 
         signal.signal(signal.SIGALRM, time_out)
@@ -149,7 +154,7 @@ class Soak:
         except RequestTimeout:
             torch.set_grad_enabled(True)  # It may have struck inside torch's own `__exit__`.
             return "timeouts"
-        return "lost timeouts" if fired else "requests" if same else "differences"
+        return fired[0] if fired else "requests" if same else "differences"
 
     def run_processes(self, number: int) -> None:
         context = multiprocessing.get_context("forkserver")
@@ -197,6 +202,8 @@ def main() -> int:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache, decisions.listening(all_threads=True) as heard:
         os.environ |= {"TORCHINDUCTOR_CACHE_DIR": cache, "INDUCTOR_SAFE_CACHE_MIB": "1"}
+        # Dynamo compiles again after each timeout that one of its guards has dropped.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         soak = Soak(options.seed, options.requests)
         jobs = [(soak.serve, k) for k in range(1, options.threads)]
         jobs += [(soak.run_processes, k) for k in range(options.processes)]

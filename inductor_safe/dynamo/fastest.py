@@ -97,8 +97,8 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
         is_eager, nodes, start = race.wants_eager(size), get_sequence_nr(), time.perf_counter()
         result = (eager if is_eager else compiled)(*args, **kwargs)
         ratio = race.note(size, time.perf_counter() - start, was_eager=is_eager)
-        if get_sequence_nr() != nodes:  # The time of its backward pass is not known.
-            race.stay_compiled()
+        if torch.is_grad_enabled() and get_sequence_nr() != nodes:
+            race.stay_compiled()  # The time of its backward pass is not known.
         elif ratio and race.is_eager and not announced:
             announced.append(True)
             name = getattr(eager, "__qualname__", "a function")

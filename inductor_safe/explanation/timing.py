@@ -54,7 +54,8 @@ def measure(compiled: Runner, eager: Runner) -> Timing | None:
     scale = min(1e-6, total / max(parts.total(), 1e-3))
     kernels, aten = parts["kernels"] * scale, parts["ATen"] * scale
     rest = max(0.0, total - kernels - aten)
-    return Timing(min(seconds[eager]), total, kernels, aten, rest, get_sequence_nr() != nodes)
+    is_differentiated = torch.is_grad_enabled() and get_sequence_nr() != nodes
+    return Timing(min(seconds[eager]), total, kernels, aten, rest, is_differentiated)
 
 
 def _timed(spent: list[float], call: Callable[[], Any]) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.primitives import is_nan, where
-from inductor_safe.forms.probes import Sample, hard, ordinary, probe, sum_along
+from inductor_safe.forms.probes import DTYPE, Sample, hard, ordinary, probe, sum_along
 from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.forms.transcendentals import elementary
@@ -33,6 +33,10 @@ SUM_PROBES = [
     sum_along(0, 3 * 32768 + 77),
     probe(ordinary(37, 33, 37), [0, 2]),
     probe(ordinary(37, 33, 7), [0, 2]),
+]
+# Integers are summed as int64 unless the call names a dtype.
+_INT32_SUM_PROBES = [
+    probe(hard(67, 301), [dim], dtype=DTYPE, only=(torch.int32,)) for dim in (0, 1)
 ]
 _EXTREME_PROBES = [
     probe(hard(301, 37), [1]),
@@ -59,8 +63,8 @@ def _total(call: Call, x: Operand, dims: Dims, dtype: torch.dtype) -> tuple[Expr
 @reduction(
     aten.sum.dim_IntList,
     aten.sum.default,
-    dtypes=(*FLOATS, torch.int64),
-    probes=SUM_PROBES,
+    dtypes=(*FLOATS, torch.int32, torch.int64),
+    probes=[*SUM_PROBES, *_INT32_SUM_PROBES],
 )
 def sum_(
     call: Call, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None

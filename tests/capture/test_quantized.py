@@ -51,6 +51,7 @@ def test_the_arithmetic_around_int8_products_is_fused_and_checked_as_a_whole():
             assert_same_bits(run(x), model(x))
     (graph,) = heard
     assert "aten.round.default" in {op.name for kernel in graph.kernels for op in kernel.ops}
+    assert not any("sum" in call.op.name for call in graph.aten_calls)
     report = inductor_safe.verify(models[0], (x,), order=False)
     assert report.ok and not report.graphs[0].notes
 
