@@ -29,7 +29,7 @@ def engine_for(chosen: Settings) -> Engine:
         # Importing Inductor's code generator takes seconds, which the native engine does not pay.
         from inductor_safe.engines.inductor import InductorEngine
 
-        return InductorEngine()
+        return InductorEngine(chosen.freezing)
     return NativeEngine(freezing=chosen.freezing)
 
 

@@ -18,3 +18,11 @@ import torch  # noqa: E402
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tuned(monkeypatch, tmp_path):
+    """Our tuned kernels always win. Lists the problems that were timed."""
+    from tests.tuning import let_ours_win
+
+    return let_ours_win(monkeypatch, tmp_path)

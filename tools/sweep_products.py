@@ -1,10 +1,10 @@
-"""Compares the product kernels with ATen on random matrix products and convolutions.
+"""Compares the tuned kernels with ATen on random problems of each family.
 
-    python tools/sweep_products.py --products 2000 --convolutions 300 --seed 1
+    python -m tools.sweep_products --products 2000 --convolutions 1000 --attentions 1000 --seed 1
 
-Each problem has random sizes, strides, offsets and thread count. One candidate is drawn for it,
+Each problem has random sizes, strides, offsets and thread count. One microkernel is drawn for it,
 fast or not, and goes through the checks that tuning makes. If it is admitted, it must give eager's
-bits on operands that tuning never saw. The exit status is 1 if any differs.
+bits on operands that tuning never saw, or decline them. The exit status is 1 if any differs.
 """
 
 from __future__ import annotations
@@ -15,30 +15,34 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from inductor_safe.engines.native.products.problems import (
-    Placement,
-    Problem,
-    Window,
-    by_aten,
-)
-from inductor_safe.engines.native.products.recipes import Recipe, candidates, runner
-from inductor_safe.engines.native.products.tuning import Pausing, ProductBench
+from inductor_safe.host.determinants import call_settings
+from inductor_safe.kernels import native_code
+from inductor_safe.kernels.attention.problem import Attention, Options
+from inductor_safe.kernels.conv.problem import Convolution, Window
+from inductor_safe.kernels.family import Problem, Recipe, as_tuple
+from inductor_safe.kernels.launch import Runner
+from inductor_safe.kernels.matmul.problem import MatMul
+from inductor_safe.kernels.placement import Placement
+from inductor_safe.kernels.registry import microkernels
 from inductor_safe.tensors.bits import same_bits
 
 DTYPES = (torch.float32,) * 4 + (torch.bfloat16, torch.float16)
 SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, -1e-30, 3e38, -6e4, 1e-7)
-
-
-def finished(work: Pausing):
-    while True:
-        try:
-            next(work)
-        except StopIteration as done:
-            return done.value
+# What each operand is filled with, one set after another.
+FILLINGS = (
+    *(("plain",) * 3 + (mask,) for mask in ("plain", "masked")),
+    ("wide", "wide", "wide", "masked"),
+    *[("spiky", "signs", "plain", "plain")] * 2,
+    ("zeros", "zeros", "zeros", "masked"),
+    ("minus zeros", "plain", "minus zeros", "masked"),
+    ("zeros", "minus zeros", "minus zeros", "masked"),
+    *(tuple("special" if k == odd else "plain" for k in range(4)) for odd in range(4)),
+)
 
 
 def _size(rng: random.Random, largest: int) -> int:
@@ -46,20 +50,21 @@ def _size(rng: random.Random, largest: int) -> int:
     return -(-size // 8) * 8 if rng.random() < 0.3 else size
 
 
-def _placed(rng: random.Random, dtype, sizes: Sequence[int], order: Sequence[int]) -> Placement:
+def _placed(
+    rng: random.Random, dtype, sizes: Sequence[int], order: Sequence[int], steps=(1,) * 15 + (2,)
+) -> Placement:
     """`order` lists the dimensions from the innermost outwards."""
-    strides, step = [0] * len(sizes), rng.choice((1,) * 15 + (2,))
+    strides, step = [0] * len(sizes), rng.choice(steps)
     for d in order:
         strides[d] = step
         step = step * sizes[d] + rng.choice((0, 0, 0, 0, 1, 5, 16))
     byte = rng.randrange(64)
     misalignment = rng.choice((0, 0, 0, byte, byte - byte % dtype.itemsize, byte - byte % 16))
-    return Placement(tuple(sizes), tuple(strides), misalignment)
+    return Placement(dtype, tuple(sizes), tuple(strides), misalignment)
 
 
-def _problem(rng: random.Random, dtype, left, right, bias, window=None) -> Problem:
-    is_frozen, threads = rng.random() < 0.3, rng.choice((1, 2, 2, 3, 4))
-    return Problem(dtype, left, right, bias, window, is_frozen, threads, ())
+def _problem(rng: random.Random, family, operands, options=None) -> Problem:
+    return family(operands, options, rng.random() < 0.3, call_settings())
 
 
 def random_product(rng: random.Random) -> Problem:
@@ -77,12 +82,12 @@ def random_product(rng: random.Random) -> Problem:
 
     shape = rng.choice((None, None, [columns], [columns], [rows, 1], [rows, columns], [1]))
     bias = shape and _placed(rng, dtype, shape, range(len(shape))[::-1])
-    return _problem(rng, dtype, matrix(rows, terms), matrix(terms, columns), bias)
+    return _problem(rng, MatMul, (matrix(rows, terms), matrix(terms, columns), bias))
 
 
 def random_convolution(rng: random.Random) -> Problem:
     dtype, rank = rng.choice(DTYPES), rng.choice((1, 2, 2, 2, 2, 3))
-    groups, channels, outputs = rng.choice((1, 1, 1, 2, 8)), _size(rng, 40), _size(rng, 40)
+    groups, channels, outputs = rng.choice((1, 1, 1, 2, 8)), _size(rng, 70), _size(rng, 50)
     channels = 1 if groups == 8 else channels
     kernel = [rng.choice((1, 2, 3, 3, 5)[: 7 - rank]) for _ in range(rank)]
     stride, dilation = (tuple(rng.choice((1, 1, 1, 2)) for _ in kernel) for _ in range(2))
@@ -93,14 +98,32 @@ def random_convolution(rng: random.Random) -> Problem:
     order = [1, *inside, 0] if rng.random() < 0.3 else [*inside, 1, 0]
     images = _placed(rng, dtype, [rng.randint(1, 3), groups * channels, *sizes], order)
     weights = _placed(rng, dtype, [groups * outputs, channels, *kernel], order)
-    bias = Placement((groups * outputs,), (1,), 0) if rng.random() < 0.6 else None
-    return _problem(rng, dtype, weights, images, bias, Window(stride, padding, dilation, groups))
+    bias = Placement(dtype, (groups * outputs,), (1,), 0) if rng.random() < 0.6 else None
+    return _problem(
+        rng, Convolution, (images, weights, bias), Window(stride, padding, dilation, groups)
+    )
 
 
-def _operand(placement: Placement | None, dtype: torch.dtype, kind: str) -> Tensor | None:
+def random_attention(rng: random.Random) -> Problem:
+    batch, key_heads, group = rng.randint(1, 3), rng.randint(1, 3), rng.choice((1, 1, 2, 3))
+    queries = rng.choice((_size(rng, 100), _size(rng, 100), _size(rng, 900)))
+    keys = rng.choice((queries, _size(rng, 100), _size(rng, 1700)))
+    width, kind = rng.choice((16, 32, 64, 3 + _size(rng, 100))), rng.choice("nncmm")
+
+    def heads(count: int, rows: int, columns: int = width) -> Placement:
+        order = rng.choice(([3, 2, 1, 0], [3, 1, 2, 0]))
+        return _placed(rng, torch.float32, (batch, count, rows, columns), order, steps=(1,))
+
+    mask = heads(rng.choice((1, key_heads * group)), rng.choice((1, queries)), keys)
+    operands = (heads(key_heads * group, queries), heads(key_heads, keys), heads(key_heads, keys))
+    options = Options(kind == "c", rng.choice((None, None, 0.3, 1.0)), rng.random() < 0.5)
+    return _problem(rng, Attention, (*operands, mask if kind == "m" else None), options)
+
+
+def _operand(placement: Placement | None, kind: str) -> Tensor | None:
     if placement is None:
         return None
-    tensor = placement.new(dtype)
+    tensor = placement.empty()
     values = torch.randn(placement.span)
     if kind == "wide":
         values *= 2.0 ** torch.randint(-6, 7, values.shape)
@@ -111,6 +134,10 @@ def _operand(placement: Placement | None, dtype: torch.dtype, kind: str) -> Tens
         values = torch.where(is_spike, values.sign() * 2**14, values / 64)
     elif kind == "zeros":
         values *= torch.tensor([0, 0, 1e-30])[torch.randint(3, values.shape)]
+    elif kind == "minus zeros":
+        values = torch.where(torch.rand(values.shape) < 0.98, -0.0, values)
+    elif kind == "masked":
+        values[torch.rand(values.shape) < torch.rand(()) * 1.3] = -math.inf
     elif kind == "special":
         count = 1 + len(values) // 200
         specials = torch.tensor(SPECIALS)[torch.randint(len(SPECIALS), (count,))]
@@ -119,57 +146,81 @@ def _operand(placement: Placement | None, dtype: torch.dtype, kind: str) -> Tens
     return tensor
 
 
-def operands(problem: Problem, kind: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    sides = (problem.left, problem.right, problem.bias)
-    kinds = ("spiky", "signs", "plain") if kind == "spiky" else (kind,) * 3
-    return tuple(map(_operand, sides, [problem.dtype] * 3, kinds))
+def operands(problem: Problem, *kinds: str) -> list[Tensor | None]:
+    """The last kind holds for all further operands."""
+    return [*map(_operand, problem.operands, (*kinds, *kinds[-1:] * 3))]
+
+
+def launched(problem: Problem, recipe: Recipe, given: Sequence[Tensor | None]):
+    """The results as a wrapper gets them, or None if the kernel declines."""
+    places = iter(range(len(given)))
+    launch = Runner(problem, recipe).launch(
+        [None if x is None else (next(places), 0) for x in given]
+    )
+    call, roots = (
+        native_code.python_function("call_tuned<false>"),
+        [x for x in given if x is not None],
+    )
+    results = call({call({}, *roots): launch}, *roots)
+    return None if type(results) is bytes else as_tuple(results)
 
 
 def admitted(problem: Problem, rng: random.Random) -> Recipe | None:
-    if problem.obstacle():
+    kernels = microkernels(problem.family, problem.first.dtype)
+    trial = problem.trial([])
+    if not kernels or problem.obstacle() or (order := trial.identify()) is None:
         return None
-    out = Placement.of(by_aten(problem.window, *operands(problem, "plain")))
-    bench = ProductBench(problem, out)
-    recipes = list(candidates(problem, out, finished(bench.identify(bench.witness, roughly=True))))
-    return finished(bench.made_exact(rng.choice(recipes))) if recipes else None
+    kernels = [kernel for kernel in kernels if kernel.applies(problem, order)]
+    recipe = trial.confirm(rng.choice(kernels), order, mend=True) if kernels else None
+    has_zeros = recipe and rng.random() < 0.5 and trial.has_positive_zeros()
+    return replace(recipe, positive_zeros=True) if has_zeros else recipe
 
 
 def outcome(problem: Problem, rng: random.Random) -> str:
-    recipe = admitted(problem, rng)
+    recipe, ran = admitted(problem, rng), 0
     if recipe is None:
         return "left to ATen"
-    run = runner(problem, recipe)
-    for kind in ("plain", "wide", "spiky", "spiky", "zeros", "zeros", "special", "special"):
-        left, right, bias = operands(problem, kind)
-        expected = by_aten(problem.window, left, right, bias)
-        actual = run(left, right, bias, left if problem.window else right)
-        if actual is None:
+    for kinds in FILLINGS:
+        given = operands(problem, *kinds)
+        expected = as_tuple(problem.reference(problem.options, *given))
+        if (actual := launched(problem, recipe, given)) is None:
             continue
-        if not same_bits(actual, expected) or actual.stride() != expected.stride():
-            print(f"DIFFERS on {kind} operands: {problem}\n  {recipe!r}", flush=True)
+        ran += 1
+        pairs = zip(actual, expected, strict=True)
+        if not all(same_bits(a, b) and a.stride() == b.stride() for a, b in pairs):
+            print(f"DIFFERS on {kinds} operands: {problem}\n  {recipe}", flush=True)
             return "differs"
-    return str(recipe.method)
+    return recipe.stages[0].microkernel if ran else "always declined"
+
+
+KINDS = {
+    "products": random_product,
+    "convolutions": random_convolution,
+    "attentions": random_attention,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--products", type=int, default=200)
-    parser.add_argument("--convolutions", type=int, default=30)
+    for name in KINDS:
+        parser.add_argument(f"--{name}", type=int, default=0)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2, 2, 3, 4, 16, 64])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     threads, differences = torch.get_num_threads(), 0
-    kinds = {"products": random_product, "convolutions": random_convolution}
     try:
-        for name, draw in kinds.items():
+        for name, draw in KINDS.items():
             outcomes: Counter[str] = Counter()
             for index in range(getattr(options, name)):
                 rng = random.Random(f"{options.seed} {name} {index}")
                 torch.manual_seed(rng.getrandbits(32))
-                problem = draw(rng)
-                torch.set_num_threads(problem.threads)
-                outcomes[outcome(problem, rng)] += 1
+                torch.set_num_threads(rng.choice(options.threads))
+                outcomes[outcome(draw(rng), rng)] += 1
             differences += outcomes["differs"]
-            print(f"{outcomes['differs']} of {outcomes.total()} {name} differ: {dict(outcomes)}")
+            if outcomes:
+                print(
+                    f"{outcomes['differs']} of {outcomes.total()} {name} differ: {dict(outcomes)}"
+                )
     finally:
         torch.set_num_threads(threads)
     return int(differences > 0)

@@ -146,13 +146,19 @@ inline bool onednn_takes(const char* question) {
 }
 
 // oneDNN uses AVX-512 wherever the CPU has it, whatever ATen's capability.
-inline bool cpu_has_avx512() {
+inline int widest_register() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 16;
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  return has_avx512 ? 64 : 32;
 #else
-  return false;
+  return 16;
 #endif
+}
+
+inline std::string default_dtype() {
+  return "torch." + std::string(c10::getDtypeNames(c10::get_default_dtype_as_scalartype()).first);
 }
 
 inline std::string_view variable(const char* name) {

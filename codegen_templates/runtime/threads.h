@@ -109,14 +109,14 @@ SAFE_INLINE bool in_shares_or_not_at_all(int64_t total, int64_t share, const Bod
   return run_shares(nothing, nullptr, total, share) && in_shares(total, share, body);
 }
 
-// Matrix products that have yet to run. They call a worker on each piece of their finished results.
+// A tuned call that has yet to run. It calls a worker on each piece of its finished results.
 struct Producer {
   bool (*run)(const Producer& self, Worker* worker, const void* closure);
 };
 
-// For a kernel that overwrites nothing but the results of products, which can be computed again.
-struct AfterProducts {
-  int64_t address;  // of a `Producer`, or 0 if the results are there already
+// For a kernel that overwrites nothing but the result of a tuned call, which can be made again.
+struct AsEpilogue {
+  int64_t address;  // of a `Producer`, or 0 if the result is there already
 
   template <class Body>
   SAFE_INLINE bool operator()(int64_t total, int64_t share, const Body& body) const {

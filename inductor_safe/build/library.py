@@ -43,6 +43,11 @@ class Source:
     text: str
     routines: tuple[str, ...]
 
+    @property
+    def cost(self) -> int:
+        """How slow it is to compile, in characters of a fused kernel."""
+        return len(self.text)
+
 
 def load_kernels(sources: Iterable[Source]) -> dict[str, Function]:
     """The function of each kernel, by name. Builds those that are neither loaded nor on disk."""
@@ -89,10 +94,12 @@ def _from_folder(folder: Path, sources: list[Source]) -> dict[str, Function]:
 
 def _parts(sources: list[Source]) -> list[list[Source]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    work = sum(len(source.text) for source in sources)
+    work = sum(source.cost for source in sources)
     count = max(1, min(cores or 1, len(sources), work // _SMALLEST_PART))
-    by_size = sorted(sources, key=lambda source: -len(source.text))
-    return [by_size[k::count] for k in range(count)]
+    parts: list[list[Source]] = [[] for _ in range(count)]
+    for source in sorted(sources, key=lambda source: -source.cost):
+        min(parts, key=lambda part: sum(x.cost for x in part)).append(source)
+    return parts
 
 
 def _build(parts: list[list[Source]], scratch: Path) -> list[tuple[list[Source], Path]]:

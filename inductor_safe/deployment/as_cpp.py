@@ -16,10 +16,10 @@ from torch.fx import Node
 
 from inductor_safe.build.templates import filled
 from inductor_safe.compat.core import OpOverload
-from inductor_safe.deployment import provenance
 from inductor_safe.deployment.flat_program import FlatProgram
-from inductor_safe.engines.inductor.boxed import boxed, boxed_call, condition_text
+from inductor_safe.engines.inductor.boxed import all_hold, boxed, boxed_call, condition_text
 from inductor_safe.errors import PackageError
+from inductor_safe.host.determinants import package_tests
 
 _NUMBER_TYPES: dict[type, str] = {
     **dict.fromkeys((int, torch.SymInt), "int64_t"),
@@ -51,8 +51,8 @@ def exported_calls(program: FlatProgram, constant_numbers: Mapping[str, int]) ->
     calls = _Calls(program, constant_numbers)
     lines = filled(
         "inductor/exported_program",
-        machine=" && ".join(provenance.machine_tests()),
-        settings=" && ".join(provenance.setting_tests()),
+        machine=all_hold(package_tests(of_settings=False)),
+        settings=all_hold(package_tests(of_settings=True)),
         checks=list(_checks(program)),
         count=str(len(calls.slots)),
         calls=calls.lines,

@@ -4,70 +4,25 @@ from __future__ import annotations
 
 import json
 import os
-import platform
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from inductor_safe.errors import PackageError
-from inductor_safe.host import environment
-from inductor_safe.host.ambient import kernel_switches
+from inductor_safe.host.determinants import package_facts
 
 METADATA_KEY = "inductor_safe"
-FORMAT = 1
-
-# These choose calls that a trace fixes, or arithmetic that a kernel copies. What any other variable
-# changes is inside ATen's and MKL's own routines, which a package calls as eager does.
-_VARIABLES = ("TORCH_LINEAR_FLATTEN_3D", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
-
-
-def facts() -> dict[str, Any]:
-    """The thread count, MKL's choices and the C library are followed at run time, so are absent."""
-    flash, math, reduced, onednn = kernel_switches()
-    dtypes = (torch.float32, torch.bfloat16, torch.float16)
-    return {
-        "torch version": str(torch.__version__),
-        "torch commit": torch.version.git_version,
-        "machine": platform.machine(),
-        "CPU capability": torch.backends.cpu.get_cpu_capability(),
-        "bytes in a vector register": environment.register_bytes(),
-        "oneDNN enabled": onednn,
-        "dtypes that oneDNN takes": [str(x) for x in dtypes if environment.onednn_takes(x)],
-        "oneDNN's vector width": environment.onednn_register_bytes(),
-        "attention switches (flash, math, reduced precision)": [flash, math, reduced],
-        "default dtype": str(torch.get_default_dtype()),
-        **{name: os.environ.get(name, "") for name in _VARIABLES},
-    }
-
-
-def machine_tests() -> Iterator[str]:
-    """The facts that last as long as a process, as C++ conditions for the package to test."""
-    yield f'at::get_cpu_capability() == "{torch.backends.cpu.get_cpu_capability()}"'
-    yield _that("safe::cpu_has_avx512()", environment.register_bytes() == 64)
-    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
-        question = f'safe::onednn_takes("mkldnn::_is_mkldnn_{name}_supported")'
-        yield _that(question, environment.onednn_takes(dtype))
-    for name in _VARIABLES:
-        yield f'safe::variable("{name}") == {json.dumps(os.environ.get(name, ""))}'
-
-
-def setting_tests() -> Iterator[str]:
-    """Likewise, those that may change from one call to the next."""
-    getters = ("userEnabledFlashSDP", "userEnabledMathSDP", "allowFP16BF16ReductionMathSDP")
-    for getter, is_on in zip((*getters, "userEnabledMkldnn"), kernel_switches(), strict=True):
-        yield _that(f"at::globalContext().{getter}()", is_on)
-    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-    yield f"int32_t(c10::get_default_dtype_as_scalartype()) == aoti_torch_dtype_{dtype}()"
-
-
-def _that(condition: str, holds: bool) -> str:
-    return condition if holds else f"!{condition}"
+# Format 2 records more facts than format 1. A package is held to those that it has.
+FORMAT, _READABLE_FORMATS = 2, (1, 2)
 
 
 def metadata(keywords: Sequence[str], fixed: Mapping[int, tuple[str, str]]) -> dict[str, str]:
-    record = {"format": FORMAT, "facts": facts(), "keywords": keywords, "fixed inputs": fixed}
+    record = {
+        "format": FORMAT,
+        "facts": package_facts(),
+        "keywords": keywords,
+        "fixed inputs": fixed,
+    }
     return {METADATA_KEY: json.dumps(record)}
 
 
@@ -81,11 +36,11 @@ def fixed_inputs(metadata: Mapping[str, str]) -> tuple[list[str], dict[int, tupl
 def require_match(package: Any) -> None:
     """Reads the archive alone, since loading a library for another CPU may end the process."""
     name = os.fspath(package) if isinstance(package, str | os.PathLike) else "the package"
-    here = facts()
+    here = package_facts()
     for record in _records(package, name):
-        if record.get("format") != FORMAT:
+        if record.get("format") not in _READABLE_FORMATS:
             raise PackageError(
-                f"{name} has format {record.get('format')!r}, and this inductor_safe reads {FORMAT}"
+                f"{name} has format {record.get('format')!r}, and this version reads 1 to {FORMAT}"
             )
         differences = [
             f"{fact}: built for {record['facts'][fact]!r}, but here it is {value!r}"

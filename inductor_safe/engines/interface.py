@@ -27,7 +27,7 @@ class Program(Protocol):
 class Engine(Protocol):
     @property
     def key(self) -> str | None:
-        """Covers all that a program depends on besides its graph and `environment.fingerprint`.
+        """Covers all that a program depends on besides its graph and `determinants.fingerprint`.
 
         None means that the engine's programs must not be cached.
         """

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 import torch
 
+from inductor_safe.build.pages import embedding_gradient, in_huge_pages
+from inductor_safe.compat.core import empty_strided_cpu, get_mkldnn_enabled, reinterpret_tensor
 from inductor_safe.compat.kernels import RecordFunctionFast
+from inductor_safe.decisions import KernelDeclined, record
+from inductor_safe.kernels.sites import Site, names_for
 
 
 def compiled_source(source: str) -> CodeType:
@@ -24,6 +30,32 @@ def run_source(source: str, names: dict[str, Any]) -> dict[str, Any]:
     """`names`, with what `source` defines."""
     exec(compiled_source(source), names)
     return names
+
+
+@dataclass
+class Script:
+    """A wrapper's source, which defines `run`, and the objects that it names. It can be pickled."""
+
+    source: str
+    constants: list[Any]
+    sites: list[Site]
+
+    def bind(self, machine: str, more: Mapping[str, Any], *, as_events: bool) -> dict[str, Any]:
+        """Its globals, with `run` among them. That takes a list of arguments, which it empties."""
+        names = {
+            "math": math,
+            "torch": torch,
+            "_constants": self.constants,
+            "_declined": lambda kernel: record(KernelDeclined(kernel)),
+            "_embedding_gradient": embedding_gradient,
+            "_empty": empty_strided_cpu,
+            "_huge": in_huge_pages,
+            "_onednn_is_on": get_mkldnn_enabled,
+            "_restride": reinterpret_tensor,
+            "_view_or_copy": view_or_copy,
+        }
+        tuned = names_for(self.sites, machine, as_events=as_events)
+        return run_source(self.source, {**names, **tuned, **more})
 
 
 def as_event(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import log
-from inductor_safe.host import environment, overrides
+from inductor_safe.host import determinants, environment, overrides
 
 # Code from anywhere else may change without changing the graph's text.
 _STABLE_PACKAGES = frozenset(
@@ -102,7 +102,7 @@ class Shelf:
             and not inductor_config.force_disable_caches
         ):
             build = f"{sys.version} {torch.__version__} {torch.version.git_version}"
-            text = f"{build} {environment.fingerprint()} {key}"
+            text = f"{build} {determinants.fingerprint()} {key}"
             self._folder = _root() / hashlib.sha256(text.encode()).hexdigest()
 
     def find(self, values: Any) -> tuple[Any, Any] | None:

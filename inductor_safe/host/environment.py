@@ -8,23 +8,23 @@ import hashlib
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import sysconfig
-import uuid
 from pathlib import Path
 
 import torch
 
 import inductor_safe
 from inductor_safe.cache import cache_folder
-from inductor_safe.host import overrides
 
 PACKAGE = Path(inductor_safe.__file__).parent
 MKL_THREADS = "MKL_Set_Num_Threads_Local"
+ONEDNN_LIMITS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
-_THIS_PROCESS = uuid.uuid4().hex
+_SYSCTL_KEYS = ("machdep.cpu.brand_string", "hw.l1dcachesize", "hw.l2cachesize", "hw.l3cachesize")
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part")
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
@@ -60,15 +60,21 @@ def has_routine(name: str) -> bool:
 
 
 @functools.cache
-def _cpu() -> dict[str, str]:
+def cpu() -> dict[str, str]:
+    """Libraries cut their sums into blocks by the sizes of its caches."""
     found = {"machine": platform.machine()}
+    if sys.platform == "darwin":
+        asked = ["/usr/sbin/sysctl", "-i", *_SYSCTL_KEYS]
+        text = subprocess.run(asked, capture_output=True, text=True, check=True).stdout
+        return found | {"model": text}
     info = Path("/proc/cpuinfo")
     first_core = info.read_text().split("\n\n")[0] if info.exists() else ""
     for line in first_core.splitlines():
         key, _, value = (part.strip() for part in line.partition(":"))
         if key in _CPUINFO_KEYS:
             found[key] = value
-    return found
+    sizes = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
+    return found | {"caches": " ".join(path.read_text().strip() for path in sizes)}
 
 
 def is_arm() -> bool:
@@ -77,15 +83,18 @@ def is_arm() -> bool:
 
 def register_bytes() -> int:
     """The width of the vectors in our kernels."""
-    features = set(_cpu().get("flags", "").split())
+    features = set(cpu().get("flags", "").split())
     if not features >= _AVX2:
         return 16
     return 64 if features >= _AVX512 else 32
 
 
-def has_bfloat16_pairs() -> bool:
-    """Whether the CPU has the instruction that adds two bfloat16 products to each lane."""
-    return register_bytes() == 64 and "avx512_bf16" in _cpu()["flags"].split()
+def instruction_sets() -> frozenset[str]:
+    """Those that microkernels may ask for."""
+    if is_arm():
+        return frozenset({"neon"})
+    extensions = {"avx512_bf16", "avx512_vnni"}.intersection(cpu().get("flags", "").split())
+    return frozenset({64: {"avx2", "avx512", *extensions}, 32: {"avx2"}}.get(register_bytes(), ()))
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:
@@ -101,12 +110,9 @@ def onednn_takes(dtype: torch.dtype) -> bool:
 
 def onednn_register_bytes() -> int | None:
     """The width of oneDNN's vectors, if it is known to use AVX2 or AVX-512."""
-    is_known = onednn_takes(torch.float32) and register_bytes() >= 32 and not any(_onednn_limits())
+    is_limited = any(map(os.environ.get, ONEDNN_LIMITS))
+    is_known = onednn_takes(torch.float32) and register_bytes() >= 32 and not is_limited
     return register_bytes() if is_known else None
-
-
-def _onednn_limits() -> tuple[str | None, ...]:
-    return os.environ.get("ONEDNN_MAX_CPU_ISA"), os.environ.get("DNNL_MAX_CPU_ISA")
 
 
 def compiler_path() -> str | None:
@@ -147,31 +153,24 @@ def _digest_of(path: str, *state: int) -> str:
     return hashlib.sha256(named).hexdigest()[:32]
 
 
-def torch_build() -> tuple[object, ...]:
-    return torch.__version__, torch.version.git_version, os.stat(libtorch()._name).st_size
+class _SymbolInfo(ctypes.Structure):
+    _fields_ = (("file", ctypes.c_char_p), *((name, ctypes.c_void_p) for name in "abc"))
 
 
 @functools.cache
-def _installation() -> str:
-    digest = hashlib.sha256()
-    sources = [*PACKAGE.rglob("*.py"), *templates_dir().rglob("*")]
-    for path in sorted(path for path in sources if path.suffix in (".py", ".h", ".in")):
-        digest.update(path.read_bytes())
-    digest.update(repr((torch_build(), _cpu(), platform.libc_ver(), sys.version_info[:2])).encode())
-    return digest.hexdigest()
+def library_of(routine: str) -> str | None:
+    """Identifies the loaded library that gives libtorch a routine, wherever it is installed.
 
-
-def fingerprint() -> str:
-    """Changes with anything that could change a kernel, or whether it gives ATen's bits."""
-    facts = (
-        _installation(),
-        torch.backends.cpu.get_cpu_capability(),
-        overrides.variables(),
-        overrides.aliases(),
-        # What cannot be told from its name holds for this process alone.
-        (unknown := overrides.unknowable()) and (unknown, _THIS_PROCESS, os.getpid()),
-        _onednn_limits(),
-        compiler_identity(),
-        torch.get_num_threads() > 1,  # on one thread the self-check sees no thread splits
-    )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    conda-forge ships BLAS apart from torch, behind a link that the user may switch.
+    """
+    info = _SymbolInfo()
+    if not has_routine(routine) or not ctypes.CDLL(None).dladdr(
+        libtorch()[routine], ctypes.byref(info)
+    ):
+        return None
+    path = Path(os.fsdecode(info.file)).resolve()
+    if not path.exists():  # macOS keeps its own libraries in a cache
+        return f"{path.name} of {platform.platform()}"
+    with path.open("rb") as file:  # its first page has the linker's hash of the build
+        start = hashlib.sha256(file.read(4096)).hexdigest()[:8]
+    return f"{path.name} of {path.stat().st_size} bytes, {start}"

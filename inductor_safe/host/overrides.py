@@ -25,7 +25,12 @@ _KERNEL = re.compile(
     r"(?:\[alias\])?: (?:fallthrough )?registered at (\S+):\d+",
     re.MULTILINE,
 )
-_READ_BY_ATEN = re.compile(r"(TORCH|PYTORCH|ATEN|MKL|ONEDNN|DNNL|IDEEP|OPENBLAS|GLIBC)_|LD_PRELOAD")
+# How the names of the variables start that ATen and its libraries act on.
+READ_BY_LIBRARIES = (
+    *("ATEN_", "MKL_", "ONEDNN_", "DNNL_", "IDEEP_", "OPENBLAS_", "BLIS_", "GLIBC_"),
+    *("OMP_THREAD_LIMIT", "LD_PRELOAD"),
+)
+_READ_BY_ATEN = re.compile("|".join(("TORCH_", "PYTORCH_", *READ_BY_LIBRARIES)))
 # MKL_VML_DEBUG_CPU_TYPE chooses MKL's routines, and torch's thread count does not show a domain's.
 _HARMLESS = re.compile(
     r"(?!MKL_.*(CPU_TYPE|DOMAIN)).*(LOG|TRACE|DEBUG|VERBOSE|HOME|_DIR|CUDA|NCCL|NVML|_NUM_THREADS)"

@@ -48,9 +48,12 @@ def on_one_thread() -> Iterator[None]:
     if not environment.has_routine("omp_set_num_threads"):
         yield  # torch's own pool cannot be resized once it has run
         return
-    before, set_threads = torch.get_num_threads(), environment.libtorch().omp_set_num_threads
-    set_threads(1)
+    before, libtorch = torch.get_num_threads(), environment.libtorch()
+    set_for_mkl = getattr(libtorch, environment.MKL_THREADS, int)
+    libtorch.omp_set_num_threads(1)
+    before_for_mkl = set_for_mkl(1)
     try:
         yield
     finally:
-        set_threads(before)
+        set_for_mkl(before_for_mkl)
+        libtorch.omp_set_num_threads(before)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from inductor_safe.ir.layout import Layout
 from inductor_safe.selection import calls
 from inductor_safe.selection.dry_run import dry_run
 from inductor_safe.selection.tensors import Tensors, tensors_in
+from inductor_safe.selection.tuned_calls import TunedCall, tuned_call
 
 Key = tuple[Form, torch.dtype]
 # Gives, for each form and dtype, the variant that matches ATen here, or how they all differ.
@@ -56,7 +58,7 @@ class Choice:
 
 
 class Selection:
-    """After this, every node is a form, a view, a number, or an ATen call with a reason."""
+    """After this, every node is a form, a view, a number, a tuned call or an ATen call."""
 
     def __init__(
         self,
@@ -85,6 +87,12 @@ class Selection:
         self._apply(
             find_variants({key: None for c in self.choices.values() for key in c.keys}.keys())
         )
+
+    @functools.cached_property
+    def tuned(self) -> dict[Node, TunedCall]:
+        """The ATen calls that a tuned kernel may take, once the graph has its final shape."""
+        calls = ((node, tuned_call(node, self.tensors)) for node in self.reasons)
+        return {node: call for node, call in calls if call}
 
     def source(self, node: Node) -> tuple[Node, int] | None:
         """The fused op that makes the tensor `node`, and which of its outputs that is."""

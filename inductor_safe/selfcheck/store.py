@@ -16,7 +16,7 @@ from inductor_safe.cache import cache_folder
 from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
 from inductor_safe.forms.variants import Variant
-from inductor_safe.host import environment, forking
+from inductor_safe.host import determinants, environment, forking
 
 # The lock only saves work, so a holder that hangs is not waited for without end.
 _LOCK_SECONDS = 120
@@ -37,7 +37,7 @@ _thread_lock = forking.lock()
 
 
 def path(engine: str) -> Path:
-    return environment.cache_dir() / "verdicts" / f"{engine}_{environment.fingerprint()}.json"
+    return environment.cache_dir() / "verdicts" / f"{engine}_{determinants.fingerprint()}.json"
 
 
 def load(engine: str, *, again: bool = False) -> Verdicts:

@@ -78,8 +78,8 @@ def as_another_version(templates):
 
 
 def as_another_cpu():
-    cpu = environment._cpu() | {"model": "another"}
-    environment._cpu = lambda: cpu
+    cpu = environment.cpu() | {"model": "another"}
+    environment.cpu = lambda: cpu
     return plain_run()
 
 

@@ -8,7 +8,7 @@ import torch
 
 from inductor_safe.capture import tracing
 from inductor_safe.execution import cache
-from inductor_safe.host import environment
+from inductor_safe.host import determinants
 from tests.capture.checks import leaf
 from tests.fusing import threads
 from tools.comparison import compare
@@ -73,7 +73,7 @@ def test_autocast_is_part_of_the_key():
 def test_another_environment_misses(traces, monkeypatch):
     start(program, (3, 9))
     traces.clear()
-    monkeypatch.setattr(environment, "fingerprint", lambda: "another machine")
+    monkeypatch.setattr(determinants, "fingerprint", lambda: "another machine")
     start(program, (3, 9))
     assert traces
 

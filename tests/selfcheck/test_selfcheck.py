@@ -11,7 +11,7 @@ from inductor_safe.forms.primitives import where, within
 from inductor_safe.forms.probes import X, hard, ordinary, probe
 from inductor_safe.forms.table import aten
 from inductor_safe.forms.tails import by_position
-from inductor_safe.host import environment
+from inductor_safe.host import determinants
 from inductor_safe.selfcheck import search, store
 from inductor_safe.selfcheck.trial import Trial
 from tests.fusing import compiled, short_names, threads
@@ -121,8 +121,8 @@ def test_only_the_graphs_forms_are_checked_and_only_once(monkeypatch):
 
 
 def test_verdicts_belong_to_one_environment(monkeypatch):
-    here = environment.fingerprint()
+    here = determinants.fingerprint()
     compiled(lambda x: x.neg(), torch.randn(9))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
-    assert environment.fingerprint() != here
+    assert determinants.fingerprint() != here
     assert SELF_CHECK.known_verdicts() == []

@@ -27,15 +27,19 @@ _ABOUT_THE_COMPILER = ("cpp.cxx", "cpp.vec_isa_ok")
 
 
 class InductorEngine:
+    def __init__(self, freezing: bool = False) -> None:
+        self.freezing = freezing
+
     @functools.cached_property
     def key(self) -> str:
         every = inductor_config.save_config_portable().items()
         options = repr(sorted(pair for pair in every if pair[0] not in _ABOUT_THE_COMPILER))
-        return f"inductor {hashlib.sha256(options.encode()).hexdigest()}"
+        return f"inductor {self.freezing} {hashlib.sha256(options.encode()).hexdigest()}"
 
     def compile(self, graph: GraphModule, role: Role) -> InductorProgram:
+        freezing = self.freezing and role == "inference"
         with plain_eager():
-            draft = ProgramDraft(*select(graph.graph, SELF_CHECK.variants), graph)
+            draft = ProgramDraft(*select(graph.graph, SELF_CHECK.variants), graph, freezing)
             for segment in draft.segments:
                 build.announce(segment.code.wrapper)
             return draft.program(role)

@@ -12,12 +12,8 @@ from inductor_safe.compat.core import tree_flatten, tree_unflatten
 from inductor_safe.compat.inductor import V, ir, ops_with_shims
 from inductor_safe.engines.inductor.boxed import boxed_call
 from inductor_safe.engines.inductor.buffers import CPU
-from inductor_safe.forms.table import aten
+from inductor_safe.engines.python_wrapper import TAKE_OUT
 from inductor_safe.selection.tensors import schema_of
-
-# Given a contiguous `out`, these run the very code that they run on a result of their own. So
-# Inductor can plan their memory, and their C shims come only in this form.
-_TAKE_OUT = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 class AtenKernel(ir.FallbackKernel):
@@ -56,7 +52,8 @@ def call_aten(node: Node, args: Any, kwargs: Any, layouts: Sequence[Any]) -> lis
     op: Any = node.target
     is_single = torch.is_tensor(node.meta.get("val"))
     is_plain = not kwargs and is_single and layouts[0].dtype.is_floating_point
-    if op in _TAKE_OUT and is_plain and layouts[0].is_contiguous():
+    # So Inductor can plan their memory. Their C shims come only in this form.
+    if op in TAKE_OUT and is_plain and layouts[0].is_contiguous():
         name = op.overloadpacket.__name__
         scales = {"beta": 1, "alpha": 1} if len(args) == 3 else {}
         return [

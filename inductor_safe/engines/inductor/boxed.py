@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -58,6 +58,11 @@ def _double(value: float) -> str:
     if math.isfinite(value):
         return value.hex()
     return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+
+
+def all_hold(tests: Iterable[tuple[str, Any]]) -> str:
+    """That each C++ expression has its value, which is text, a number or a truth value."""
+    return " && ".join(f"{expression} == {json.dumps(value)}" for expression, value in tests)
 
 
 def condition_text(expr: Any) -> str:

@@ -44,7 +44,7 @@ from inductor_safe.compat.inductor import (
 from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import log
 from inductor_safe.errors import BuildError
-from inductor_safe.host import environment
+from inductor_safe.host import determinants, environment
 
 # Inductor writes its flags without the dash.
 _CHANGES_VALUES = re.compile(
@@ -191,7 +191,7 @@ class _KeptByUs(CppPythonBindingsCodeCache):
 
 
 def _place_of(arguments: object) -> Path:
-    machine = (environment.torch_build(), environment.register_bytes(), sys.version_info[:2])
+    machine = (determinants.build_of_torch(), environment.register_bytes(), sys.version_info[:2])
     capability = torch.backends.cpu.get_cpu_capability()
     tools = (_own_digest(), environment.compiler_identity())
     facts = (machine, capability, tools, _BUILD_OPTIONS(inductor_config), arguments)

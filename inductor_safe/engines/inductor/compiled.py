@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from inductor_safe.build.library import load_kernels
 from inductor_safe.compat.core import storage_address
 from inductor_safe.compat.inductor import (
     assert_size_stride,
@@ -31,12 +33,14 @@ from inductor_safe.decisions import (
     record,
 )
 from inductor_safe.engines.inductor import build
-from inductor_safe.engines.inductor.scripts import Script, ScriptWriter
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut
-from inductor_safe.engines.running import as_event, run_source
+from inductor_safe.engines.python_wrapper import WrapperWriter
+from inductor_safe.engines.running import Script, as_event, run_source
 from inductor_safe.fallback.inspection import MOST_COPIED_BYTES, KernelComparison
+from inductor_safe.host import determinants
 from inductor_safe.host.plain_eager import flushes_denormals
+from inductor_safe.kernels.sites import sources_for
 from inductor_safe.selection.choices import Selection
 
 _OF_KERNELS_AND_ATEN = (RuntimeError, AssertionError, IndexError, ValueError)
@@ -59,6 +63,7 @@ class SegmentCode:
 class CompiledSegment:
     def __init__(self, code: SegmentCode, was_cached: bool = False) -> None:
         self.code = code
+        self._by_aten = code.by_aten.bind("", {}, as_events=False)["run"]
         if was_cached:
             metrics.CachedMetricsHelper.apply_deltas(code.counted)
             build.announce(code.wrapper)
@@ -85,7 +90,7 @@ class CompiledSegment:
                 failure = None if _IS_A_DECLINE.search(str(error)) else repr(error)
         record(KernelDeclined(self.code.name))
         # If the program is to blame, ATen raises again, and at the op where eager does.
-        results = self.code.by_aten.run(arguments)
+        results = self._by_aten(arguments)
         if failure:
             message = f"inductor_safe's {self.code.name} failed where ATen does not: {failure}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -108,13 +113,13 @@ class CompiledSegment:
         storages = (tensor.untyped_storage() for tensor in written.values())
         if len(homes) < len(written) or sum(x.nbytes() for x in storages) > MOST_COPIED_BYTES:
             comparison.skip(self.code.name)
-            return self.code.by_aten.run(arguments)
+            return self._by_aten(arguments)
         own = [copy.deepcopy(x.detach()) if k in written else x for k, x in enumerate(arguments)]
         try:
             ours = [*self._run_kernels(own), *(own[k] for k in written)]
         except _OF_KERNELS_AND_ATEN:  # a later call will decline too, or raise ATen's error
-            return self.code.by_aten.run(arguments)
-        results = self.code.by_aten.run(arguments)
+            return self._by_aten(arguments)
+        results = self._by_aten(arguments)
         for actual, expected in zip(ours, [*results, *written.values()], strict=True):
             if torch.is_tensor(expected):
                 comparison.compare(self.code.name, actual, expected)
@@ -129,18 +134,26 @@ def _is_laid_out(tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[in
     return True
 
 
-@dataclass
 class InductorProgram:
-    script: Script
-    decisions: CompiledGraph
+    def __init__(self, script: Script, decisions: CompiledGraph) -> None:
+        self.script, self.decisions, self._machine = script, decisions, determinants.fingerprint()
+        load_kernels(sources_for(script.sites))
+        self._run = script.bind(self._machine, {}, as_events=False)["run"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InductorProgram, (self.script, self.decisions)
+
+    @functools.cached_property
+    def _run_with_events(self) -> Any:
+        return self.script.bind(self._machine, {}, as_events=True)["run"]
 
     def __call__(self, arguments: list[Any], /) -> Any:
-        return self.script.run(arguments)
+        return (self._run_with_events if profiler_enabled() else self._run)(arguments)
 
     def run_comparing(self, arguments: list[Any], comparison: KernelComparison) -> Any:
         token = _comparison.set(comparison)
         try:
-            return self.script.run(arguments)
+            return self._run(arguments)
         finally:
             _comparison.reset(token)
 
@@ -148,25 +161,36 @@ class InductorProgram:
 class ProgramDraft:
     """The code of a program, before any of it is built."""
 
-    def __init__(self, graph: Graph, selection: Selection, module: GraphModule | None) -> None:
+    def __init__(
+        self, graph: Graph, selection: Selection, module: GraphModule | None, freezing: bool = False
+    ) -> None:
         self.selection, self.tensors = selection, selection.tensors
         self.segments: list[CompiledSegment] = []
         self.kernels: list[FusedKernel] = []
-        self._writer = ScriptWriter(self.tensors, module, graph.find_nodes(op="placeholder"))
+        self._writer = WrapperWriter(self.tensors, module, graph.find_nodes(op="placeholder"))
+        # A C++ wrapper is asked for to have no Python between kernels, so its calls stay ATen's.
+        self.tuned = {} if inductor_config.cpp_wrapper else selection.tuned
         with build.reporting_failures():
-            for step in cut(graph, selection):
+            for step in cut(graph, selection, apart=self.tuned):
                 if isinstance(step, GraphSegment):
                     self._add(step)
+                elif step in self.tuned:
+                    self._writer.call_tuned(step, self.tuned[step], freezing)
                 else:
-                    self._writer.call(step)
+                    self._writer.call(self._writer.run, step)
         self.script = self._writer.finish(graph.output_node().args[0])
 
     def program(self, role: Role) -> InductorProgram:
         for segment in self.segments:
             segment.load()
         reasons = sorted(self.selection.reasons.items(), key=lambda pair: pair[0])
-        calls = tuple(AtenCall(Op.of(node), reason) for node, reason in reasons)
-        return InductorProgram(self.script, CompiledGraph(role, tuple(self.kernels), calls))
+        calls = tuple(
+            AtenCall(Op.of(node), reason) for node, reason in reasons if node not in self.tuned
+        )
+        products = tuple(map(Op.of, sorted(self.tuned)))
+        return InductorProgram(
+            self.script, CompiledGraph(role, tuple(self.kernels), calls, products)
+        )
 
     def _add(self, segment: GraphSegment) -> None:
         counter = metrics.CachedMetricsHelper()
@@ -176,9 +200,9 @@ class ProgramDraft:
             wrapper = lowering.codegen()[0].value
         self.kernels += [FusedKernel(k, tuple(map(Op.of, ops))) for k, ops in lowering.kernels]
         symbols, inputs = list(self.tensors.sources), segment.inputs
-        by_aten = ScriptWriter(self.tensors, None, inputs, symbols)
+        by_aten = WrapperWriter(self.tensors, None, inputs, symbols)
         for node in segment.nodes:
-            by_aten.call(node)
+            by_aten.call(by_aten.run, node)
         is_number = [not torch.is_tensor(node.meta["val"]) for node in inputs]
         code = SegmentCode(
             wrapper,
@@ -195,7 +219,9 @@ class ProgramDraft:
         arguments = ", ".join([*map(writer.size, symbols), *(node.name for node in inputs)])
         call = f"{writer.constant(self.segments[-1])}({' and '.join(tests) or True}, [{arguments}])"
         results = f"[{', '.join(node.name for node in segment.outputs)}]"
-        writer.assign(results, call, inputs, segment.outputs)
+        for node in inputs:
+            writer.need(writer.run, node, by_op=True)
+        writer.run.add([f"{results} = {call}"], inputs, segment.outputs)
 
     def _tests(self, node: Node, before_any_write: bool) -> Iterator[str]:
         """Inductor checks an input's strides at its first use, which may come after a write."""

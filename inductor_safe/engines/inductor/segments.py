@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,11 +115,19 @@ class GraphSegment:
         return any(self.selection.tensors.root(writes.target_of(x)) in self.inputs for x in written)
 
 
-def cut(graph: Graph, selection: Selection) -> list[GraphSegment | Node]:
-    """The steps of a program, without its inputs, its output and what is made on demand."""
+def cut(
+    graph: Graph, selection: Selection, apart: Container[Node] = ()
+) -> list[GraphSegment | Node]:
+    """The steps of a program, without its inputs, its output and what is made on demand.
+
+    The calls that are to stay `apart` are in no segment.
+    """
     cutter = _Cutter(selection)
     for node in graph.nodes:
-        if node.op.startswith("call") and not made_on_demand(selection.tensors, node):
+        if node in apart:
+            cutter.close()
+            cutter.steps.append(node)
+        elif node.op.startswith("call") and not made_on_demand(selection.tensors, node):
             cutter.add(node)
     cutter.close()
     return cutter.steps

@@ -38,7 +38,7 @@ class Frame:
         self.slots: dict[tuple[Level, Expr], str] = {}
         self.tails: dict[str, str] = {}
         self.routines: dict[str, None] = {}
-        self.producer = ""  # the address of the products that this kernel follows, if it does
+        self.producer = ""  # the address of the tuned call whose epilogue this kernel is, if any
         # Columns whose elements use their results go in strips.
         has_spread = any(isinstance(expr, Spread) for expr in walk(kernel.roots))
         self.in_strips = kernel.domain.sweep == LoopKind.COLUMNS and has_spread

@@ -30,7 +30,7 @@ class KernelSource(Source):
 def generate(
     kernel: Kernel, hints: Hints, most_on_one_thread: int, producer: sympy.Symbol | None = None
 ) -> KernelSource:
-    """With a `producer`, the kernel may be run by products, on each piece of their results."""
+    """With a `producer`, a tuned call may run the kernel, on each piece of its result."""
     writer = _Writer(kernel, hints)
     writer.frame.producer = "" if producer is None else writer.frame.value(producer)
     text = "\n".join(writer.lines(most_on_one_thread)) + "\n"

@@ -50,7 +50,7 @@ class _Sweeps:
     @property
     def _in_shares(self) -> str:
         if self.frame.producer:
-            return f"AfterProducts{{{self.frame.producer}}}"
+            return f"AsEpilogue{{{self.frame.producer}}}"
         overwrites = any(store.in_place for store in self.kernel.stores)
         return "in_shares_or_not_at_all" if overwrites else "in_shares"
 

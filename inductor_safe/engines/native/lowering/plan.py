@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from inductor_safe.selection.choices import VariantFinder
 from inductor_safe.selection.functional_batch_norm import select_with_functional_batch_norm
 from inductor_safe.selection.preparation import prepared
 from inductor_safe.selection.tensors import Tensors
+from inductor_safe.selection.tuned_calls import TunedCall
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Plan:
     reasons: dict[Node, Reason] = field(default_factory=dict)
     # ATen calls that may write their result over their operand.
     in_place: set[Node] = field(default_factory=set)
+    tuned: Mapping[Node, TunedCall] = field(default_factory=dict)
 
 
 def plan_graph(
@@ -87,7 +89,7 @@ class _Planner:
         reuse = Reuse((*order, self.graph.output_node()), self.tensors, self.selection)
         steps = [self._kernel_step(s, reuse) if isinstance(s, Group) else s for s in order]
         in_place = {s for s in order if isinstance(s, Node) and reuse.can_run_in_place(s)}
-        return Plan(self.graph, self.tensors, steps, self.reasons, in_place)
+        return Plan(self.graph, self.tensors, steps, self.reasons, in_place, self.selection.tuned)
 
     def _grouped(self) -> Iterator[Group | Node]:
         segment = Segment(self.tensors)

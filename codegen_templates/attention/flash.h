@@ -1,0 +1,319 @@
+// Attention with the arithmetic of ATen's flash kernel.
+//
+// A tile's lanes are queries. So keys and values are read where they lie, and the maximum and the
+// sum of each row take no step across lanes.
+#pragma once
+
+#include "attention/exponentials.h"
+#include "attention/plan.h"
+#include "matmul/packing.h"
+
+namespace safe::tuned::attention {
+
+constexpr float infinity = __builtin_inff();
+
+// Both products: `tile.right` holds one vector of each query for every term. Terms from `limit` on
+// are left out, since their weights are zero.
+struct QueryTiles : PlainTiles {
+  struct Tile : tuned::Tile {
+    int64_t term_step, limit;
+  };
+  static int64_t count_of(const Step& step, const Tile& tile) {
+    if (step.first + step.count * step.stride <= tile.limit) return step.count;
+    return step.first >= tile.limit ? 0 : lesser(step.count, divide_up(tile.limit - step.first, step.stride));
+  }
+  static float left_at(const Tile& tile, int64_t i, int64_t k) {
+    return tile.left[i * tile.left_line + k * tile.term_step];
+  }
+  static const float* right_at(const Tile& tile, int64_t j, int64_t k) {
+    return tile.right + k * tile.out_line + j * lanes;
+  }
+
+  template <int R, int W>
+  static SAFE_INLINE void add_terms(const Step& step, Tile& tile, Floats (&sums)[R][W]) {
+    const float* rows[R];
+    tile.point_at_rows(rows);
+    const int64_t stride = step.stride * W * lanes, leap = step.stride * tile.term_step;
+    const float* from = tile.right + step.first * W * lanes;
+    int64_t at = step.first * tile.term_step;
+    for (const float* const end = from + count_of(step, tile) * stride; from != end; from += stride, at += leap) {
+      Floats right[W];
+#pragma GCC unroll 4
+      for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(from + j * lanes);
+      SAFE_EACH_SUM accumulate<true>(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
+    }
+  }
+};
+
+struct Flash {
+  const Plan& plan;
+  const Call& call;
+  const Block* blocks[2][3];
+  const int64_t shares, tiles_before_edge, tiles, parts;
+  // A mask that all heads share is turned once for them.
+  const bool heads_come_first;
+  static constexpr unsigned watched = 0;
+  static constexpr bool doubts_both_zeros = false;
+
+  Flash(const int64_t* words, const Call& call)
+      : plan(*reinterpret_cast<const Plan*>(words)),
+        call(call),
+        shares(share_count(2 * plan.batch * plan.heads * round_up(plan.queries, lanes) * plan.keys * plan.width)),
+        tiles_before_edge(divide_up(plan.edge, tile_width)),
+        tiles(tiles_before_edge + divide_up(plan.queries - plan.edge, tile_width)),
+        parts(plan.batch * plan.heads * tiles),
+        heads_come_first(call.operands[3] && !plan.mask.head && plan.keys <= key_block) {
+    const Block* next = &plan.block;
+    for (auto& side : blocks) {
+      for (auto& block : side) block = std::exchange(next, &next->next());
+    }
+  }
+};
+
+class FlashHand {
+ public:
+  FlashHand(const Flash& job, Member& member)
+      : job_(job),
+        plan_(job.plan),
+        member_(member),
+        block_(lesser(plan_.keys, key_block)),
+        // A tile reads the sums of whole rows of tiles.
+        room_((2 * plan_.width + tile_rows + 2 * block_) * tile_width),
+        queries_(room_.data),
+        sums_(queries_ + plan_.width * tile_width),
+        scores_(sums_ + (plan_.width + tile_rows) * tile_width),
+        mask_(scores_ + block_ * tile_width) {}
+  bool has_memory() const { return room_.data; }
+
+  [[gnu::noinline]] void run(int64_t index) {
+    const Plan& plan = plan_;
+    const int64_t heads = plan.heads, tiles = job_.tiles;
+    batch_ = index / (heads * tiles), index %= heads * tiles;
+    head_ = job_.heads_come_first ? index % heads : index / tiles;
+    const int64_t turn = job_.heads_come_first ? index / heads : index % tiles;
+    const bool is_edge = turn >= job_.tiles_before_edge;
+    const int64_t start = is_edge ? plan.edge : 0, total = is_edge ? plan.queries - plan.edge : plan.edge;
+    const int64_t own = turn - is_edge * job_.tiles_before_edge, cuts = divide_up(total, tile_width);
+    first_ = start + part_start(total, lanes, cuts, own);
+    count_ = start + part_start(total, lanes, cuts, own + 1) - first_;
+    vectors_ = divide_up(count_, lanes), pitch_ = vectors_ * lanes;
+
+    turn_into(queries_, operand(0, plan.query, head_, first_), plan.query.row, plan.width);
+    for (int j = 0; j < vectors_; ++j) tops_[j] = splat<lanes>(-infinity), totals_[j] = Floats{};
+    const int64_t seen = plan.is_causal ? lesser(plan.keys, first_ + count_) : plan.keys;
+    for (int64_t key = 0; key < seen; key += key_block) {
+      const int64_t length = lesser(key_block, plan.keys - key);
+      const Block& block = *job_.blocks[is_edge][key == 0 ? 0 : length == key_block ? 1 : 2];
+      int64_t limit = lesser(length, seen - key);
+      score(block, key, limit);
+      limit = weigh(key, length, limit);
+      add_values(block.of_output(), key, length, limit);
+    }
+    write_results();
+  }
+
+ private:
+  const float* operand(int index, const Heads& steps, int64_t head, int64_t row) const {
+    return static_cast<const float*>(job_.call.operands[index]) + batch_ * steps.batch +
+           head * steps.head + row * steps.row;
+  }
+
+  [[gnu::noinline]] void turn_into(float* to, const float* rows, int64_t line, int64_t length) const {
+    for (int64_t at = 0; at < count_; at += lanes)
+      matmul::pack_by_turning(rows + at * line, line, count_ - at, length, to + at, pitch_);
+  }
+
+  // Seven or eight rows are cut in halves, since a tile of two is slow.
+  static int64_t rows_of(int64_t left_over) {
+    return left_over == 7 || left_over == 8 ? 4 : lesser<int64_t>(tile_rows, left_over);
+  }
+
+  void score(const Block& block, int64_t first_key, int64_t limit) {
+    const Plan& plan = plan_;
+    const int64_t head = head_ / plan.heads_per_key;
+    const float* const keys = operand(1, plan.key, head, first_key);
+    const float* const values = operand(2, plan.value, head, first_key);
+    QueryTiles::Tile tile{{nullptr, plan.key.row, 0, queries_, 0, {}, nullptr, pitch_}, 1, plan.width};
+    for (int64_t key = 0; key < limit; key += tile.row_count) {
+      tile.row_count = rows_of((key < block.key_edge ? lesser(block.key_edge, limit) : limit) - key);
+      tile.left = keys + key * plan.key.row, tile.out = scores_ + key * pitch_;
+      for (int64_t row = key; row < key + tile.row_count; ++row) {
+        for (int64_t at = 0; at < plan.width; at += 16) {
+          __builtin_prefetch(keys + (row + 2 * tile_rows) * plan.key.row + at);
+          __builtin_prefetch(values + row * plan.value.row + at, 0, 2);
+        }
+      }
+      follow<QueryTiles>(block.of_scores(key), tile, vectors_);
+    }
+  }
+
+  // Turns the scores of a block into weights. Returns the number of keys that can have any.
+  int64_t weigh(int64_t first_key, int64_t length, int64_t limit) {
+    const Plan& plan = plan_;
+    const int64_t whole = length / plan.arithmetic.vector_lanes * plan.arithmetic.vector_lanes;
+    const bool has_mask = job_.call.operands[3];
+    if (has_mask) {
+      const float* const mask = operand(3, plan.mask, head_, first_) + first_key;
+      if (mask != turned_mask_ || count_ != turned_count_ || limit != turned_limit_)
+        turn_into(mask_, mask, plan.mask.row, limit);
+      turned_mask_ = mask, turned_count_ = count_, turned_limit_ = limit;
+    }
+    Floats tops[tile_vectors];
+    for (int j = 0; j < vectors_; ++j) tops[j] = scale(j, first_key, whole, limit, has_mask);
+    while (has_mask && limit > 1 && is_masked(limit - 1)) --limit;
+    for (int j = 0; j < vectors_; ++j) {
+      const Floats total = exponentiate(j, tops[j] == -infinity ? Floats{} : tops[j], whole, limit);
+      if (first_key) {
+        const Floats fall = tops[j] == -infinity ? Floats{} : tops_[j] - tops[j];
+        const Floats factor = each_lane<float>(libm::expf, fall, lanes);
+        totals_[j] = plan.arithmetic.fuses_sum ? fma(factor, totals_[j], total) : total + factor * totals_[j];
+        for (float* at = sums_ + j * lanes; at < sums_ + plan.width * pitch_; at += pitch_)
+          write_vector(at, read_vector<Floats>(at) * factor);
+      } else {
+        totals_[j] = total;
+      }
+      tops_[j] = tops[j];
+    }
+    return limit;
+  }
+
+  // Scales and masks one vector of queries' scores. Returns their largest so far.
+  Floats scale(int j, int64_t first_key, int64_t whole, int64_t limit, bool has_mask) {
+    const Floats factor = splat<lanes>(bit_cast<float>(uint32_t(plan_.scale_bits)));
+    const int64_t pitch = pitch_, diagonal = plan_.is_causal ? first_ + j * lanes - first_key : limit;
+    float* const scores = scores_ + j * lanes;
+    const float* const mask = mask_ + j * lanes;
+    Floats top = tops_[j], other_top = top;
+    Bits<Floats> is_odd{};
+    const auto each_key = [&](int64_t first, int64_t last, auto scaled) SAFE_LAMBDA {
+      for (int64_t key = first; key < last; ++key) {
+        Floats score = read_vector<Floats>(scores + key * pitch);
+        is_odd |= score == -infinity;
+        if (key > diagonal)
+          score = iota<Bits<Floats>>() < int32_t(key - diagonal) ? splat<lanes>(-infinity) : score;
+        score = scaled(score, mask + key * pitch);
+        is_odd |= ~(score < infinity);
+        top = std::exchange(other_top, larger_or_second(top, score));
+        write_vector(scores + key * pitch, score);
+      }
+    };
+    const auto masked = [&](int64_t first, int64_t last, bool is_fused) SAFE_LAMBDA {
+      each_key(first, last, [&](Floats score, const float* at) SAFE_LAMBDA {
+        const Floats shift = read_vector<Floats>(at);
+        return is_fused ? fma(score, factor, shift) : score * factor + shift;
+      });
+    };
+    if (has_mask) {
+      masked(0, lesser(whole, limit), plan_.arithmetic.fuses_mask);
+      masked(whole, limit, plan_.arithmetic.fuses_mask_in_tail);
+    } else {
+      each_key(0, limit, [&](Floats score, const float*) SAFE_LAMBDA { return score * factor; });
+    }
+    member_.doubts.look_at(is_odd ? splat<lanes>(infinity) : factor);
+    return larger_or_second(top, other_top);
+  }
+
+  bool is_masked(int64_t key) const {
+    for (int j = 0; j < vectors_; ++j) {
+      if (any_lane(to_mask(read_vector<Floats>(scores_ + key * pitch_ + j * lanes) != -infinity))) return false;
+    }
+    return true;
+  }
+
+  // ATen adds each whole vector of a row's weights to lanes, folds those in halves, and goes on
+  // with the rest one by one.
+  Floats exponentiate(int j, Floats top, int64_t whole, int64_t limit) {
+    const int64_t width = plan_.arithmetic.vector_lanes, pitch = pitch_;
+    float* at = scores_ + j * lanes;
+    Floats partial[16];
+    for (int64_t lane = 0; lane < width; ++lane) partial[lane] = Floats{};
+    int64_t key = 0;
+    for (const int64_t end = lesser(whole, limit); key < end; ++key, at += pitch) {
+      const Floats weight = vector_exp(read_vector<Floats>(at) - top);
+      partial[key & (width - 1)] += weight;
+      write_vector(at, weight);
+    }
+    for (int64_t half = width / 2; half; half /= 2) {
+      for (int64_t lane = 0; lane < half; ++lane) partial[lane] += partial[lane + half];
+    }
+    Floats total = partial[0];
+    for (; key < limit; ++key, at += pitch) {
+      const Floats weight = scalar_exp(read_vector<Floats>(at) - top);
+      total += weight;
+      write_vector(at, weight);
+    }
+    return total;
+  }
+
+  void add_values(const Order& order, int64_t first_key, int64_t length, int64_t limit) {
+    const Plan& plan = plan_;
+    const float* const values = operand(2, plan.value, head_ / plan.heads_per_key, first_key);
+    Floats left_out{};  // ATen multiplies these by zero, which only a finite value survives
+    for (int64_t key = limit; key < length; ++key) {
+      for (int64_t at = 0; at < plan.width; at += lanes)
+        accumulate<true>(left_out, load_up_to<lanes>(values + key * plan.value.row + at, plan.width - at), Floats{});
+    }
+    member_.doubts.look_at(left_out);
+    QueryTiles::Tile tile{{nullptr, 1, 0, scores_, 0, {}, nullptr, pitch_}, plan.value.row, limit};
+    for (int64_t at = 0; at < plan.width; at += tile.row_count) {
+      const int64_t rows = tile.row_count = rows_of(plan.width - at);
+      tile.left = values + at, tile.out = sums_ + at * pitch_;
+      tile.bias = {tile.out, pitch_, lanes};
+      // A row past the end must repeat the last in its bias too.
+      for (int64_t row = rows; first_key && row < tile_rows && rows % 2; ++row)
+        __builtin_memcpy(tile.out + row * pitch_, tile.out + (rows - 1) * pitch_, pitch_ * sizeof(float));
+      follow<QueryTiles>(order, tile, vectors_);
+    }
+  }
+
+  void write_results() {
+    const Plan& plan = plan_;
+    const auto place = [&](int index, const Heads& steps) {
+      return static_cast<float*>(job_.call.results[index]) + batch_ * steps.batch + head_ * steps.head + first_ * steps.row;
+    };
+    Doubts doubts = member_.doubts;
+    for (int j = 0; j < vectors_; ++j) {
+      const int64_t rows = lesser<int64_t>(lanes, count_ - j * lanes);
+      const auto sees_nothing = totals_[j] == 0;
+      const Floats total = sees_nothing ? Floats{} + 1 : totals_[j], share = 1 / total;
+      const Floats zero = plan.positive_zeros ? (sees_nothing ? Floats{} : -Floats{}) : -Floats{};
+      float* const out = place(0, plan.out) + j * lanes * plan.out.row;
+      for (int64_t at = 0; at < plan.width; at += lanes) {
+        Floats block[lanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < lanes; ++i) {
+          const Floats sums = read_vector<Floats>(sums_ + lesser(at + i, plan.width - 1) * pitch_ + j * lanes) + zero;
+          doubts.look_at(sums);
+          block[i] = sums * share;
+        }
+        transpose(block);
+#pragma GCC unroll 16
+        for (int i = 0; i < lanes; ++i) {
+          if (i < rows) store_spaced(out + i * plan.out.row + at, 1, block[i], plan.width - at);
+        }
+      }
+      if (!job_.call.results[1]) continue;
+      const Floats logs = (sees_nothing ? Floats{} : tops_[j]) + each_lane<float>(libm::logf, total, rows);
+      store_spaced(place(1, plan.logs) + j * lanes * plan.logs.row, plan.logs.row, logs, rows);
+    }
+    member_.doubts = doubts;
+  }
+
+  const Flash& job_;
+  const Plan& plan_;
+  Member& member_;
+  const int64_t block_;
+  Workspace room_;
+  float *const queries_, *const sums_, *const scores_, *const mask_;
+  int64_t batch_, head_, first_, count_, vectors_, pitch_;
+  const float* turned_mask_ = nullptr;
+  int64_t turned_count_ = 0, turned_limit_ = 0;
+  Floats tops_[tile_vectors], totals_[tile_vectors];
+};
+
+template <class T>
+int flash_attention(const int64_t* plan, const Call* call) {
+  return run_parts<FlashHand>(Flash(plan, *call), *call);
+}
+
+}  // namespace safe::tuned::attention

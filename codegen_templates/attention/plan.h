@@ -1,0 +1,45 @@
+// What one call of attention is to do. Its operands are the queries, keys, values and the mask.
+// Its results are the output and, if it is wanted, the logarithm of each row's sum.
+#pragma once
+
+#include "tuned/team.h"
+#include "tuned/tile.h"
+
+namespace safe::tuned::attention {
+
+// ATen takes this many keys at a time, and rescales what it has summed so far.
+constexpr int64_t key_block = 512;
+
+// In elements.
+struct Heads {
+  int64_t batch, head, row;
+};
+
+// What ATen's compiler made of the softmax.
+struct Arithmetic {
+  int64_t vector_lanes;  // keys beyond the last whole vector take the scalar path
+  int64_t fuses_mask, fuses_mask_in_tail, fuses_sum;
+};
+
+// The orders of the two products, for one block of queries and of keys.
+struct Block {
+  int64_t key_edge;
+  Order order;  // of the scores. That of the keys from the edge on follows it, and then the output's.
+
+  const Order& of_scores(int64_t key) const { return key < key_edge ? order : order.next(); }
+  const Order& of_output() const { return order.next().next(); }
+  const Block& next() const { return *reinterpret_cast<const Block*>(of_output().end()); }
+};
+
+struct Plan {
+  int64_t batch, heads, heads_per_key, queries, keys, width;
+  Heads query, key, value, mask, out, logs;
+  int64_t is_causal, scale_bits;
+  int64_t positive_zeros;  // eager is known to give +0 to a query that sees no key
+  int64_t edge;  // the queries from here on, which are ATen's last block, have orders of their own
+  Arithmetic arithmetic;
+  // Five more follow: before and after the edge, for the first, a later whole and a short last block.
+  Block block;
+};
+
+}  // namespace safe::tuned::attention

@@ -1,0 +1,32 @@
+// What one call of a convolution is to do. Its operands are the images, the weights and the bias.
+//
+// Every convolution has three axes here: depth, height and width. Its rows are a group's output
+// channels, its columns are the pixels of a result, and its terms are channels times taps.
+#pragma once
+
+#include "tuned/team.h"
+#include "tuned/tile.h"
+
+namespace safe::tuned::conv {
+
+struct Axis {
+  int64_t size, results, taps, stride, padding, dilation;
+  int64_t image_step, weight_step;  // in elements
+};
+
+struct Plan {
+  int64_t images, groups, group_rows, channels;
+  int64_t first_row, rows, first_column, columns;  // the results that are wanted of each group
+  Axis depth, height, width;
+  int64_t image_step, image_channel_step, weight_row_step, weight_channel_step, bias_step;
+  Matrix out;
+  // The steps count terms in this turn: so many channels at one tap, and then at the next tap.
+  int64_t channels_at_once;
+  Order order;
+
+  int64_t taps() const { return depth.taps * height.taps * width.taps; }
+  int64_t terms() const { return channels * taps(); }
+  bool is_padded() const { return depth.padding || height.padding || width.padding; }
+};
+
+}  // namespace safe::tuned::conv

@@ -1,0 +1,117 @@
+// What one call of a matrix product is to do. Its operands are `left`, `right` and the bias.
+#pragma once
+
+#include "tuned/team.h"
+#include "tuned/tile.h"
+
+namespace safe::tuned::matmul {
+
+// In elements. `line` goes from one row of the result to the next in `left`, and from one column
+// to the next in `right`.
+struct Operand {
+  int64_t batch, line, term;
+};
+
+// The lanes of the order, for a microkernel that sums them side by side.
+struct Lanes {
+  int64_t head, count, rounds, fused;
+};
+
+struct Plan {
+  int64_t batch, terms;
+  int64_t first_row, rows, first_column, columns;  // the results that are wanted
+  Operand left, right;
+  Matrix bias, out;
+  Lanes lanes;
+  Order order;
+};
+
+// A plan with its memory. `Out` differs from `T` only for integers.
+template <class T, class Out = T>
+struct Product {
+  int64_t batch, rows, columns, terms;
+  Operand left_steps, right_steps;
+  Matrix bias_steps, out_steps;
+  const T *left, *right;
+  const Out* bias;
+  Out* out;
+  const Plan& plan;
+  const int64_t shares;
+  const unsigned watched;
+  static constexpr bool doubts_both_zeros = false;
+
+  // Turned, it is the transposed product, with the same results in the same places.
+  Product(const int64_t* words, const Call& call, bool turned)
+      : plan(*reinterpret_cast<const Plan*>(words)),
+        shares(share_count(plan.batch * plan.rows * plan.columns * plan.terms)),
+        watched(Flags::to_watch<T>(plan.order)) {
+    batch = plan.batch, rows = plan.rows, columns = plan.columns, terms = plan.terms;
+    left_steps = plan.left, right_steps = plan.right, bias_steps = plan.bias, out_steps = plan.out;
+    left = static_cast<const T*>(call.operands[0]) + plan.first_row * plan.left.line;
+    right = static_cast<const T*>(call.operands[1]) + plan.first_column * plan.right.line;
+    bias = static_cast<const Out*>(call.operands[2]);
+    if (bias) bias = bias_at(0, plan.first_row, plan.first_column);
+    out = static_cast<Out*>(call.results[0]);
+    out = out_at(0, plan.first_row, plan.first_column);
+    if (!turned) return;
+    std::swap(rows, columns), std::swap(left, right), std::swap(left_steps, right_steps);
+    std::swap(bias_steps.row, bias_steps.column), std::swap(out_steps.row, out_steps.column);
+  }
+
+  const T* left_at(int64_t matrix, int64_t row) const {
+    return left + matrix * left_steps.batch + row * left_steps.line;
+  }
+  const T* right_at(int64_t matrix, int64_t column) const {
+    return right + matrix * right_steps.batch + column * right_steps.line;
+  }
+  const Out* bias_at(int64_t matrix, int64_t row, int64_t column) const {
+    return bias + matrix * bias_steps.batch + row * bias_steps.row + column * bias_steps.column;
+  }
+  Out* out_at(int64_t matrix, int64_t row, int64_t column) const {
+    return out + matrix * out_steps.batch + row * out_steps.row + column * out_steps.column;
+  }
+
+  // The fewest parts of each matrix that keep all threads busy.
+  int64_t least_parts() const { return divide_up(shares, batch); }
+  // Enough parts of each matrix to even out the threads' work.
+  int64_t fine_parts() const { return divide_up(shares > 1 ? 12 * shares : 1, batch); }
+  // Fewer, since weights that are read only once come fastest in long streams.
+  int64_t long_parts() const {
+    const int64_t streams = terms * greater_of(rows, columns) * sizeof(T) >> 17;
+    return greater_of<int64_t>(1, lesser(fine_parts(), streams) / least_parts()) * least_parts();
+  }
+};
+
+// The rectangle of one matrix's results that a thread computes at a time.
+struct Part {
+  int64_t matrix, first_row, last_row, first_column, last_column;
+};
+
+// A product, cut into parts. Those that share their columns follow one another.
+template <class T, class Out = T>
+struct CutProduct : Product<T, Out> {
+  using Product<T, Out>::Product;
+  int64_t parts, row_parts, column_parts;
+
+  void cut(int64_t down, int64_t across) {
+    row_parts = lesser(down, divide_up(this->rows, tile_rows));
+    column_parts = lesser(across, divide_up(this->columns, tile_width));
+    parts = this->batch * row_parts * column_parts;
+  }
+
+  Part part(int64_t index) const {
+    const int64_t row = index % row_parts, column = index / row_parts % column_parts;
+    return {index / row_parts / column_parts, part_start(this->rows, tile_rows, row_parts, row),
+            part_start(this->rows, tile_rows, row_parts, row + 1),
+            part_start(this->columns, tile_width, column_parts, column),
+            part_start(this->columns, tile_width, column_parts, column + 1)};
+  }
+
+  void finish(const Part& part, Member& member) const {
+    member.finished(this->out_at(part.matrix, part.first_row, part.first_column),
+                    part.last_row - part.first_row, this->out_steps.row,
+                    part.last_column - part.first_column, this->out_steps.column);
+  }
+};
+
+}  // namespace safe::tuned::matmul

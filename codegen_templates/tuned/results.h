@@ -1,0 +1,85 @@
+// Declines the calls on which two kernels could differ although they round in the same order.
+//
+// Libraries differ in whether a sum starts from +0, and in whether they multiply padding. Neither
+// can change a finite result other than zero. Our sums start from -0, which adds nothing. So where
+// we get +0, a library that adds more zeros gets +0 too, and only a result of -0 is in doubt. If we
+// add zeros of our own, as a convolution's padding does, +0 is in doubt as well. Once eager has
+// been seen to turn a sum of -0s into +0, our sums start from +0, and only an underflow can tell.
+//
+// An infinity or a NaN in an operand always shows in some result, and that call is ATen's.
+#pragma once
+
+#include "tuned/order.h"
+
+namespace safe::tuned {
+
+class Doubts {
+ public:
+  explicit Doubts(bool of_both_zeros = false) : kept_(splat<lanes>(~0u >> of_both_zeros)) {}
+
+  SAFE_INLINE void look_at(Floats sums) {
+    accumulate<true>(nans_, sums, Floats{});
+    const Words<Floats> distance = ((Words<Floats>)sums ^ 0x80000000) & kept_;
+    nearest_ = distance < nearest_ ? distance : nearest_;
+  }
+  SAFE_INLINE void look_at(Floats sums, int64_t count) {
+    look_at(iota<Bits<Floats>>() < int32_t(lesser<int64_t>(count, lanes)) ? sums : Floats{} + 1);
+  }
+  bool any() const { return any_lane(to_mask(nans_ != nans_) | to_mask(nearest_ == 0)); }
+
+ private:
+  Words<Floats> kept_, nearest_ = splat<lanes>(1u);
+  Floats nans_{};
+};
+
+// The floating-point status of a thread, from when this is made until it ends.
+//
+// Products of bfloat16 are exact, so FMA matters only out of range. x86's instruction for them also
+// takes every denormal for zero, be it an operand or a sum.
+class Flags {
+ public:
+  template <class T>
+  static unsigned to_watch(const Order& order) {
+    if (std::is_same_v<T, BFloat16>) return denormal_operand | overflow | underflow;
+    // No sum of float16 products underflows, though its store can.
+    return order.positive_zeros && std::is_same_v<T, float> ? underflow : 0;
+  }
+
+  explicit Flags(unsigned watched) : watched_(watched), before_(watched ? read() : 0) {
+    if (watched) write((before_ & ~watched) | (watched & denormal_operand ? flush : 0));
+  }
+  ~Flags() {
+    if (watched_) write(before_);
+  }
+  bool raised() const { return watched_ && read() & watched_; }
+
+  template <class Work>
+  bool unwatched(Work work) const {
+    if (!watched_) return work();
+    const unsigned so_far = read();
+    write(before_);
+    const bool is_done = work();
+    write(so_far);
+    return is_done;
+  }
+
+ private:
+#ifdef __aarch64__
+  static constexpr unsigned denormal_operand = 0x80, overflow = 0x4, underflow = 0x8, flush = 0;
+  static unsigned read() {
+    uint64_t status;
+    asm volatile("mrs %0, fpsr" : "=r"(status) : : "memory");
+    return status;
+  }
+  static void write(uint64_t status) { asm volatile("msr fpsr, %0" : : "r"(status) : "memory"); }
+#else
+  // Flushing makes even an exact denormal result count as an underflow.
+  static constexpr unsigned denormal_operand = 0x2, overflow = 0x8, underflow = 0x10;
+  static constexpr unsigned flush = 0x8000;
+  static unsigned read() { return __builtin_ia32_stmxcsr(); }
+  static void write(unsigned status) { __builtin_ia32_ldmxcsr(status); }
+#endif
+  const unsigned watched_, before_;
+};
+
+}  // namespace safe::tuned

@@ -1,0 +1,179 @@
+"""Finds the arithmetic of ATen's attention, and the orders of the two products inside it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from inductor_safe.host.plain_eager import on_one_thread
+from inductor_safe.kernels.family import Operands, Recipe, Stage, Trial
+from inductor_safe.kernels.launch import Runner
+from inductor_safe.kernels.matmul.problem import MatMul
+from inductor_safe.kernels.orders import order_probes
+from inductor_safe.kernels.orders.order import Order
+from inductor_safe.kernels.placement import Placement, unexpanded
+from inductor_safe.kernels.registry import MICROKERNELS, Microkernel
+from inductor_safe.tensors.bits import same_bits
+
+KEY_BLOCK = 512  # as in attention/plan.h
+# The errors that are left of a probe's scores are about this many times smaller than 1.
+_ERRORS = 2.0**9
+
+
+class Block(NamedTuple):
+    """The orders of the two products for one block of queries and of keys."""
+
+    scores: Order = Order()
+    # The keys beyond the last multiple of `key_unit` have another order.
+    last_scores: Order = Order()
+    key_unit: int = 1
+    output: Order = Order()
+
+
+class Arithmetic(NamedTuple):
+    vector_lanes: int
+    fuses_mask: bool
+    fuses_mask_in_tail: bool
+    fuses_sum: bool
+
+
+class AttentionOrder(NamedTuple):
+    arithmetic: Arithmetic
+    # For the first, a later whole and a short last block of keys.
+    before_edge: tuple[Block, ...]
+    after_edge: tuple[Block, ...]  # in ATen's last block of queries
+
+
+class AttentionTrial(Trial):
+    def __init__(self, problem: Any, known_orders: list[Order]) -> None:
+        self.problem, self._known = problem, known_orders
+        self._samples: list[tuple[Operands, tuple[Tensor, ...]]] = []
+
+    def _sampled(self) -> list[tuple[Operands, tuple[Tensor, ...]]]:
+        problem = self.problem
+        for turn in range(len(self._samples), problem.probe_calls):
+            operands = self._probe(turn)
+            self._samples.append((operands, problem.reference(problem.options, *operands)))
+        return self._samples
+
+    def _probe(self, turn: int) -> Operands:
+        """Each score is a sum's rounding errors, so any other order gives quite other weights."""
+        problem = self.problem
+        query, key, value, mask = (x and x.empty() for x in problem.operands)
+        lines = functools.partial(order_probes.lines, torch.float32, even=True)
+        growth = 2.0 ** round(math.log2(_ERRORS / problem.scale))
+        order_probes.fill(query, lines(problem.width, turn, signed=True)[..., 0] * growth)
+        order_probes.fill(key, lines(problem.width, turn, signed=False)[..., 0])
+        order_probes.fill(value, lines(2 * problem.width, turn + 1, signed=False)[2:, :, 0])
+        if mask is not None:
+            shifts = lines(2 * KEY_BLOCK, turn, signed=True)[..., 0] / 2**order_probes.TOP
+            order_probes.fill(mask, shifts.repeat(1, math.ceil(problem.keys / shifts.shape[1])))
+        return query, key, value, mask
+
+    def results(self) -> tuple[Placement, ...]:
+        return tuple(map(Placement.of, self._sampled()[0][1]))
+
+    def identify(self) -> AttentionOrder | None:
+        problem = self.problem
+        arithmetic = _arithmetic(problem.__class__, problem.options.__class__, problem.settings)
+        if arithmetic is None:
+            return None
+        block_of = functools.cache(self._block)
+        sides = []
+        for rows in problem.query_blocks:
+            lengths = enumerate(problem.key_blocks)
+            blocks = [
+                block_of(rows, length, k == 0) if length else Block() for k, length in lengths
+            ]
+            sides.append(tuple(filter(None, blocks)))
+        is_whole = all(len(side) == len(problem.key_blocks) for side in sides)
+        return AttentionOrder(arithmetic, *sides) if is_whole else None
+
+    def _block(self, rows: int, keys: int, is_first: bool) -> Block | None:
+        scores, output = (
+            x.trial(self._known) for x in self._products(rows, keys, is_first=is_first)
+        )
+        with on_one_thread():
+            order = scores.identify()
+            recipe = order and scores.confirm(MICROKERNELS["gemm"], order, mend=True)
+            adding = recipe and output.identify()
+        if not order or not recipe or not adding:
+            return None
+        if len(recipe.stages) == 1:
+            return Block(order, order, 1, adding)
+        edge = recipe.stages[-1]
+        unit = max(4, 1 << edge.region.columns.bit_length())
+        return Block(order, edge.order, unit, adding)
+
+    def _products(self, rows: int, keys: int, *, is_first: bool) -> Iterator[MatMul]:
+        """The two calls that ATen makes of MKL for one block. The second adds to what it has."""
+        problem, width = self.problem, self.problem.width
+        query, key, value, _ = problem.operands
+        weights = Placement(query.dtype, (rows, keys), (keys, 1))
+        so_far = None if is_first else Placement(query.dtype, (rows, width), (width, 1))
+        for operands in (
+            (
+                query._replace(sizes=(rows, width), strides=(max(query.steps[2], width), 1)),
+                key._replace(sizes=(width, keys), strides=(1, max(key.steps[2], width))),
+                None,
+            ),
+            (
+                weights,
+                value._replace(sizes=(keys, width), strides=(max(value.steps[2], width), 1)),
+                so_far,
+            ),
+        ):
+            yield MatMul(operands, None, False, problem.settings._replace(threads=1))
+
+    def confirm(self, microkernel: Microkernel, order: Any, *, mend: bool) -> Recipe | None:
+        recipe = Recipe(self.results(), (Stage(microkernel.name, order),))
+        run = Runner(self.problem, recipe)
+        for operands, expected in self._sampled():
+            if not all(map(same_bits, run(operands), expected)):
+                return None
+        return recipe
+
+    def has_positive_zeros(self) -> bool:
+        problem = self.problem
+        query, key, value, mask = (x and x.zeros() for x in problem.operands)
+        if mask is None:
+            return False
+        unexpanded(value).fill_(-0.0), unexpanded(mask).fill_(-math.inf)
+        return not problem.reference(problem.options, query, key, value, mask)[0].signbit().any()
+
+
+@functools.cache
+def _arithmetic(family: Any, options: Any, settings: Any) -> Arithmetic | None:
+    """Tried on products of which only one term is not zero, so that their order cannot matter.
+
+    The second problem has many keys in the scalar tail, whose exponential a few could not show.
+    """
+    source = torch.Generator().manual_seed(0)
+    normal = functools.partial(torch.randn, generator=source, dtype=torch.float32, device="cpu")
+    samples = []
+    for heads, queries, keys, has_mask in ((2, 32, 2 * KEY_BLOCK + 15, True), (32, 128, 7, False)):
+        query = normal(1, heads, queries, 16)
+        query[..., 1:] = 0
+        value = torch.zeros(1, heads, keys, 16, dtype=torch.float32, device="cpu")
+        chosen = torch.linspace(0, 1, 16, device="cpu").square().mul(1 - keys).long() - 1
+        value[0, :, chosen, torch.arange(16, device="cpu")] = 1
+        mask = normal(queries, keys) if has_mask else None
+        operands = (query, normal(1, heads, keys, 16) * 3, value, mask)
+        placements = tuple(None if x is None else Placement.of(x) for x in operands)
+        problem = family(placements, options(False, 0.7, True), False, settings)
+        samples.append((problem, operands, problem.reference(problem.options, *operands)))
+    orders = (Block(), *[Block(output=Order(bias="start"))] * 2)
+
+    def agrees(arithmetic: Arithmetic, problem: Any, operands: Operands, expected: Any) -> bool:
+        stage = Stage("flash_attention", AttentionOrder(arithmetic, orders, orders))
+        run = Runner(problem, Recipe(tuple(map(Placement.of, expected)), (stage,)))
+        return all(map(torch.equal, run(operands), expected))
+
+    every = itertools.starmap(Arithmetic, itertools.product((16, 8), *[(True, False)] * 3))
+    return next((x for x in every if all(agrees(x, *sample) for sample in samples)), None)

@@ -1,0 +1,10 @@
+"""The families of tuned calls."""
+
+from __future__ import annotations
+
+from inductor_safe.kernels.attention.problem import Attention
+from inductor_safe.kernels.conv.problem import Convolution
+from inductor_safe.kernels.family import Problem
+from inductor_safe.kernels.matmul.problem import MatMul
+
+FAMILIES: tuple[type[Problem], ...] = (MatMul, Convolution, Attention)

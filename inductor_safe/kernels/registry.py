@@ -1,0 +1,105 @@
+"""The microkernels. Each is one record here and one header in `codegen_templates/`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inductor_safe.host import environment
+from inductor_safe.kernels.orders.order import Order
+from inductor_safe.kernels.orders.steps import Unit
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Its entry is the function template `name` in the namespace of its family."""
+
+    name: str
+    family: str
+    header: str
+    dtypes: tuple[torch.dtype, ...]
+    instruction_sets: tuple[str, ...]  # it needs one of these
+    # Is it worth timing on this problem, and can it follow this order?
+    applies: Callable[[Any, Any], bool]
+    unit: Unit = "terms"
+    packer: str | None = None  # the function that packs frozen weights for it
+    entry: str | None = None  # if it is not `name`
+
+    @property
+    def function(self) -> str:
+        return f"{self.family}::{self.entry or self.name}"
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        if environment.is_arm() and dtype != torch.float32:  # 16 bits have not been run there
+            return False
+        offered = environment.instruction_sets()
+        return dtype in self.dtypes and not offered.isdisjoint(self.instruction_sets)
+
+
+def _is_wide(shape: Any, order: Order) -> bool:
+    return shape.columns >= 4 and not order.swaps_pairs
+
+
+def _adds_pairs(shape: Any, order: Order) -> bool:
+    is_even = all(length % 2 == 0 for share in order.blocks(shape.terms) for length in share)
+    return order.swaps_pairs and order.fused and is_even
+
+
+def _is_dot(shape: Any, order: Order) -> bool:
+    in_lanes = order.lanes >= 4 and order.blocks(shape.terms) == [(shape.terms,)]
+    fits = in_lanes and order.bias != "start" and order.head <= shape.terms
+    return fits and shape.rows <= 4 and shape.right.term == 1
+
+
+def _is_axpy(shape: Any, order: Order) -> bool:
+    return shape.rows <= 16 and shape.right.line == 1
+
+
+def _has_few_rows(shape: Any, order: Order) -> bool:
+    lies_in_rows = shape.left.term == 1 and shape.left.line != 1
+    return shape.rows <= 112 and lies_in_rows and order.is_fused and order.lanes == 1
+
+
+def _as_given(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
+    return lambda problem, order: test(problem.shape, order)
+
+
+def _turned(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
+    return lambda problem, order: test(problem.shape.turned(), order)
+
+
+def _frozen(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
+    return lambda problem, order: problem.can_pack and test(problem.shape, order)
+
+
+_X86, _ANY, _BF16 = ("avx2",), ("avx2", "neon"), ("avx512_bf16",)
+_FLOAT32, _BFLOAT16 = (torch.float32,), (torch.bfloat16,)
+_GEMM, _PAIRS = "matmul/gemm.h", "matmul/gemm_bf16_dot.h"
+_DOT, _AXPY, _TALL = "matmul/gemv_dot.h", "matmul/gemv_axpy.h", "matmul/gemm_packed_14x32.h"
+
+MICROKERNELS = {kernel.name: kernel for kernel in (
+    Microkernel("gemm", "matmul", _GEMM, FLOATS, _ANY, _as_given(_is_wide)),
+    Microkernel("gemm_transposed", "matmul", _GEMM, FLOATS, _ANY, _turned(_is_wide)),
+    Microkernel("gemm_packed", "matmul", _GEMM, _FLOAT32, _ANY, _frozen(_is_wide), packer="pack_panels", entry="gemm"),
+    Microkernel("gemm_packed_14x32", "matmul", _TALL, _FLOAT32, ("avx512",), _frozen(_has_few_rows), packer="pack_panels"),
+    Microkernel("gemm_bf16_dot", "matmul", _PAIRS, _BFLOAT16, _BF16, _as_given(_adds_pairs), "pairs"),
+    Microkernel("gemm_bf16_dot_transposed", "matmul", _PAIRS, _BFLOAT16, _BF16, _turned(_adds_pairs), "pairs"),
+    Microkernel("gemm_bf16_dot_packed", "matmul", _PAIRS, _BFLOAT16, _BF16, _frozen(_adds_pairs), "pairs", "pack_pairs", "gemm_bf16_dot"),
+    Microkernel("gemv_dot", "matmul", _DOT, FLOATS, _X86, _as_given(_is_dot), "lanes"),
+    Microkernel("gemv_dot_transposed", "matmul", _DOT, FLOATS, _X86, _turned(_is_dot), "lanes"),
+    Microkernel("gemv_axpy", "matmul", _AXPY, FLOATS, _X86, _as_given(_is_axpy)),
+    Microkernel("gemv_axpy_transposed", "matmul", _AXPY, FLOATS, _X86, _turned(_is_axpy)),
+    Microkernel("conv_direct", "conv", "conv/direct.h", FLOATS, _X86, lambda problem, _: problem.rows > 1),
+    Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2),
+    Microkernel("flash_attention", "attention", "attention/flash.h", _FLOAT32, _X86, lambda *_: True),
+)}  # fmt: skip
+
+
+def microkernels(family: str, dtype: torch.dtype) -> list[Microkernel]:
+    """Those that this machine can run."""
+    return [x for x in MICROKERNELS.values() if x.family == family and x.takes(dtype)]
