@@ -23,6 +23,7 @@ def _area(area: str, folder: str, *rows: tuple[str, str, str, str, str]) -> list
 
 _PROMOTION = "forms/test_promotion.py"
 _REDUCTIONS = "forms/test_reductions.py::test_"
+_ADMISSION = "kernels/test_admission.py::test_"
 _AUTOGRAD = "execution/test_autograd.py"
 _PER_GRAPH = "verification/test_per_graph.py"
 
@@ -41,6 +42,27 @@ FAULTS = [
         ("a maximum drops a NaN in its second vector", "reduce/extremes.h", "nans |= (a != a) | (b != b);", "nans |= a != a;", _REDUCTIONS + "nans_and_infinities"),
         ("a tie of zeros is decided", "reduce/extremes.h", "undecided = result == 0 && signs_ == both_zeros;", "", _REDUCTIONS + "a_tie_between_the_two_zeros_is_left_to_aten"),
         ("columns split anywhere", "reduce/columns.h", "edge - edge % line;", "edge;", _REDUCTIONS + "columns_on_one_to_four_threads"),
+    ),
+    *_area("microkernels", "codegen_templates",
+        ("a result of -0 is not in doubt", "tuned/results.h", " | to_mask(nearest_ == 0))", ")", _ADMISSION + "results_that_an_order_does_not_settle_are_declined"),
+        ("an underflow is not watched", "tuned/results.h", "float> ? underflow : 0;", "float> ? 0 : 0;", _ADMISSION + "a_zero_beside_padding_is_in_doubt_until_eager_is_known_to_give_plus_zero"),
+        ("the bias of a tile's first row serves all", "tuned/tile.h", "bias.data + i * bias.row + j", "bias.data + j", "kernels/test_microkernels.py"),
+        ("a row of padding is not cleared", "conv/planes.h", "        clear_up_to(at);\n", "", "kernels/test_microkernels.py"),
+        ("attention declines every call", "attention/flash.h", "is_odd ? splat<lanes>(infinity) : factor", "splat<lanes>(infinity)", "kernels/test_sites.py"),
+        ("the last epilogue is dropped", "tuned/team.h", "    run_epilogue(waiting_);\n", "", "kernels/test_sites.py"),
+        ("a key forgets alignment", "tuned/call.h", " | uintptr_t(data) % 64;", ";", "kernels/test_sites.py::test_a_launch_holds_only_for_its_alignment_and_settings"),
+    ),
+    *_area("tuning", "inductor_safe",
+        ("a range is trusted unconfirmed", "kernels/sums.py", "self._wrong(stages, piece, problem.rounds) is None", "not mend", "kernels/test_tuning.py"),
+        ("one probe is enough", "kernels/sums.py", "self._wrong(stages, piece, problem.rounds)", "self._wrong(stages, piece, 1)", "kernels/test_admission.py"),
+        ("frozen weights are not sampled", "kernels/frozen.py", "known.sample != sample(weight, known.nbytes)", "False", "kernels/test_frozen.py"),
+        ("a view's sizes are not in its key", "selection/tuned_calls.py", "symbols.update(size.free_symbols)", "pass", "kernels/test_sites.py::test_views_of_one_tensor_are_told_apart_by_the_sizes_that_cut_them"),
+    ),
+    *_area("Inductor engine", "inductor_safe/engines/inductor",
+        ("sizes are not checked", "segment_lowering.py", '"size_asserts": True', '"size_asserts": False', "engines/inductor/test_engine.py"),
+        ("a value is computed from what was overwritten", "segment_lowering.py", "elif value.now.reads.intersection(buffers):", "elif False:", "engines/inductor tests/regressions/test_aliasing.py"),
+        ("kernels run while denormals are flushed", "compiled.py", "if fits and not flushes_denormals():", "if fits:", "engines/inductor/test_engine.py"),
+        ("tuned calls stay ATen's", "compiled.py", "{} if inductor_config.cpp_wrapper else selection.tuned", "{}", "kernels/test_sites.py::test_every_family_runs_on_both_engines_while_sizes_change[inductor]"),
     ),
     *_area("recorder", "inductor_safe/capture",
         ("fake strides are trusted", "recorder.py", "if not tensors or not _fake_layout_is_in_doubt(op, tensors):", "if True:", "capture/test_tracing.py::test_fake_strides_are_the_real_ones"),
@@ -70,7 +92,7 @@ FAULTS = [
         ("no signature", "execution/building.py", " {signature} ", " ", "execution/test_cache.py"),
         ("no engine", "execution/building.py", " {engine.key} ", " ", "execution/test_cache.py"),
         ("guards are not asked", "execution/cache.py", "if guard.holds(values):", "if True:", "execution/test_cache.py"),
-        ("no variables", "host/environment.py", "        overrides.variables(),\n", "", "environment/test_stale_caches.py::test_a_warm_cache_follows[a_variable]"),
+        ("no variables", "host/determinants.py", '"variables", overrides.variables,', '"variables", tuple,', "environment/test_stale_caches.py::test_a_warm_cache_follows[a_variable]"),
         ("no checksum", "cache/files.py", "digest() != seal:", "digest() is None:", "cache/test_files.py"),
     ),
 ]  # fmt: skip
