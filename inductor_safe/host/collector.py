@@ -1,10 +1,12 @@
-"""Puts off Python's full garbage collections, which take a tenth of a compilation's time."""
+"""Decides when Python collects its garbage, and when `malloc` hands memory back."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
+import sys
 from collections.abc import Iterator
 
 from inductor_safe.host import forking
@@ -19,7 +21,10 @@ _programs_own: list[tuple[int, ...]] = []
 
 @contextlib.contextmanager
 def only_young_generations() -> Iterator[None]:
-    """The program's thresholds come back when the last of the threads in such a block leaves."""
+    """Full collections would take a tenth of a compilation's time.
+
+    The program's thresholds come back when the last of the threads in such a block leaves.
+    """
     holder = object()
     try:
         with _lock:
@@ -31,6 +36,12 @@ def only_young_generations() -> Iterator[None]:
     finally:
         with _lock:
             _release([other for other in _holders if other is not holder])
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed pages, so that what a check has used would add to the program's peak."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _release(remaining: list[object]) -> None:

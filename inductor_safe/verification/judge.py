@@ -15,7 +15,12 @@ from inductor_safe.fallback.eager_graph import run_eagerly
 from inductor_safe.verification.locate.locator import Departure, Locator, Progress
 from inductor_safe.verification.locate.reorderings import reorderings
 from inductor_safe.verification.replay import graphs
-from inductor_safe.verification.replay.effects import all_nodes, is_uninitialised, op_name
+from inductor_safe.verification.replay.effects import (
+    all_nodes,
+    differentiates,
+    is_uninitialised,
+    op_name,
+)
 from inductor_safe.verification.replay.graph_call import GraphCall
 from inductor_safe.verification.replay.graphs import Compiled, Compiler
 from inductor_safe.verification.replay.observation import (
@@ -27,6 +32,7 @@ from inductor_safe.verification.replay.observation import (
     output_label,
 )
 from inductor_safe.verification.replay.places import first_source_line, module_path
+from inductor_safe.verification.replay.saved_tensors import saving_nothing
 from inductor_safe.verification.reports.report import Culprit, GraphReport
 from inductor_safe.verification.reports.repro import Repro
 
@@ -52,6 +58,8 @@ class Judge:
         """The verdict on one call, and what eager made of it: only digests, if they agree."""
         source = first_source_line(graph)
         eager = run_eagerly(graph)
+        if call.ambient.grad_enabled and not (call.backward or differentiates(graph)):
+            eager = saving_nothing(eager)
         for as_digests in (True, False):  # Only a difference is worth two sets of results.
             expected = observe(eager, call, as_digests=as_digests)
             actual = observe(compiled, call, as_digests=as_digests)

@@ -17,11 +17,11 @@ from inductor_safe.errors import MismatchError, MismatchWarning
 from inductor_safe.fallback.eager_graph import run_eagerly
 from inductor_safe.fallback.fallback import Fallback, because
 from inductor_safe.fallback.inspection import BackwardCall, Inspectable, Outcome
-from inductor_safe.host import forking, interruptions
+from inductor_safe.host import collector, forking, interruptions
 from inductor_safe.verification.judge import Judge
 from inductor_safe.verification.per_kernel import KernelByKernel
 from inductor_safe.verification.replay.effects import (
-    forbids_saved_tensor_hooks,
+    differentiates,
     tensors_in,
     why_inputs_are_unfit,
     why_not_repeatable,
@@ -160,7 +160,7 @@ class InspectedGraph(CheckedGraph):
         # A backward program is checked when it first runs, so a guess beforehand may be spared.
         is_thorough = self._every_call or self._other_orders or not self._rehearsal["from_loss"]
         self._in_advance = self._rehearsal["backward"] and is_thorough
-        self._may_lend = not forbids_saved_tensor_hooks(graph)
+        self._may_lend = not differentiates(graph)
         self._eager_runs = compiled.eager_runs
         compiled.report_to(self)
 
@@ -186,6 +186,8 @@ class InspectedGraph(CheckedGraph):
                 yield
             finally:
                 self._thread.is_rehearsing = False
+                if not self._every_call:
+                    collector.release_freed_memory()
 
     def before_forward(self, inputs: Sequence[Any]) -> Outcome:
         if getattr(self._thread, "is_rehearsing", False):
@@ -229,7 +231,9 @@ class InspectedGraph(CheckedGraph):
         )
         # The real pass is the compiled side, so that no second set of gradients is ever held.
         with self._rehearsing():
-            lending = dataclasses.replace(call, held=made.saved if self._may_lend else ())
+            lending = dataclasses.replace(
+                call, held=[*made.saved, *made.inputs] if self._may_lend else ()
+            )
             expected = observe(run_eagerly(self._graph), lending, as_digests=True)
         return Outcome(is_settled=False, review=functools.partial(self._review, call, expected))
 

@@ -17,7 +17,7 @@ from inductor_safe.fallback.eager_graph import run_eagerly
 from inductor_safe.host.generator import drawing_from
 from inductor_safe.testing import assert_same_bits
 from inductor_safe.verification import judge, per_graph
-from inductor_safe.verification.replay import effects, standins
+from inductor_safe.verification.replay import effects, saved_tensors, standins
 from tests.verification.planted import (
     faulty,
     line_of,
@@ -471,6 +471,25 @@ def test_every_program_is_checked_on_the_first_call_that_runs_it(monkeypatch):
     for used in (0, 0, 1, 1):
         step(weight, torch.ones(4), torch.ones(4))[used].backward()
     assert calls == [[], [], [True, False], [False, True]]
+
+
+def test_the_check_of_a_backward_pass_holds_no_second_set_of_tensors(monkeypatch):
+    model = nn.Sequential(
+        *(x for _ in range(3) for x in (nn.Linear(64, 64), nn.Dropout(), nn.Tanh()))
+    )
+    x, places, elsewhere = torch.randn(512, 64), [], saved_tensors._Keeper._elsewhere
+
+    def listen(keeper, storage):
+        places.append(type(fetch := elsewhere(keeper, storage)).__name__)
+        return fetch
+
+    monkeypatch.setattr(saved_tensors, "_MOST_OWN_BYTES", 0)
+    monkeypatch.setattr(saved_tensors._Keeper, "_elsewhere", listen)
+    monkeypatch.setattr(
+        per_graph.CheckedGraph, "_judge_backward", None
+    )  # which keeps whole results
+    checked(model)(x).sum().backward()
+    assert set(places) == {"function", "partial"}  # shared with the real pass, or in the file
 
 
 def test_dynamo_does_not_trace_the_check():

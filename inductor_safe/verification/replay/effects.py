@@ -114,9 +114,10 @@ def why_too_large(inputs: Sequence[Any], written: Collection[int]) -> str | None
     return None
 
 
-def forbids_saved_tensor_hooks(graph: GraphModule) -> bool:
-    """As `torch.func.grad` does."""
-    return any("saved_tensors_hooks" in op_name(node) for node in all_nodes(graph))
+def differentiates(graph: GraphModule) -> bool:
+    """Whether it takes gradients itself. `torch.func.grad` then forbids saved-tensor hooks."""
+    names = (op_name(node) for node in all_nodes(graph) if node.op.startswith("call"))
+    return any("saved_tensors_hooks" in name or name in ("grad", "backward") for name in names)
 
 
 def why_not_repeatable(graph: GraphModule, *, trust_custom_code: bool) -> str | None:

@@ -18,7 +18,7 @@ from inductor_safe.host.generator import in_use as generator_in_use
 from inductor_safe.verification.replay.digests import describe
 from inductor_safe.verification.replay.effects import is_plain, storage_key, tensors_in
 from inductor_safe.verification.replay.graph_call import GraphCall
-from inductor_safe.verification.replay.lending import saving_into
+from inductor_safe.verification.replay.saved_tensors import saving_into
 from inductor_safe.verification.replay.standins import StandIns
 from inductor_safe.verification.values.difference import (
     Difference,
