@@ -37,6 +37,7 @@ def documented(tmp_path_factory):
     folder, page = tmp_path_factory.mktemp("deployment"), PAGE.read_text()
     for code, name in re.findall(r"```\w+\n((?:#|//) (\w+\.\w+)\n.*?)```", page, re.DOTALL):
         (folder / name).write_text(code)
+    (folder / "examples").symlink_to(PAGE.parents[1] / "examples")
     (commands,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
