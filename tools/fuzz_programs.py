@@ -1,9 +1,10 @@
 """Runs small random Python programs eagerly and compiled, with changes of state between calls.
 
-    python tools/fuzz_programs.py --count 2000                  # Dynamo with our table, no kernels
-    python tools/fuzz_programs.py --backend inductor_safe       # the whole backend
-    python tools/fuzz_programs.py --backend eager               # Dynamo as it ships
+    python -m tools.fuzz_programs --count 2000                  # Dynamo with our table, no kernels
+    python -m tools.fuzz_programs --backend inductor_safe       # the whole backend
+    python -m tools.fuzz_programs --backend eager               # Dynamo as it ships
 
+Even seeds change the state of the program, and odd ones call builtins with values of every kind.
 The exit status is 1 if a program differs and no `LimitWarning` said so.
 """
 
@@ -14,12 +15,13 @@ import collections
 import gc
 import itertools
 import logging
+import os
 import random
 import re
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,7 @@ import torch
 import inductor_safe.backend  # noqa: F401 (installs the table)
 from inductor_safe import LimitWarning
 from inductor_safe.compat.dynamo import config, utils
+from tools import random_calls
 
 WORLD = """
 import collections, contextvars, functools, itertools, os, random, torch
@@ -198,13 +201,50 @@ _NAMES = {"L": ("la", "lb"), "D": ("da", "db"), "O": ("oa", "ob")}
 class RandomProgram:
     function: str
     changes: tuple[str, ...]  # one before each call
+    world: str = WORLD
+    arguments: str = ARGUMENTS
 
     def __str__(self) -> str:
-        return "\n".join([self.function, *(f"{change}; f({ARGUMENTS})" for change in self.changes)])
+        return "\n".join(
+            [self.function, *(f"{change}; f({self.arguments})" for change in self.changes)]
+        )
+
+
+def shown(value: Any, world: dict[str, Any], depth: int = 0) -> str:
+    """With its types, its bits, what an iterator has left, and which globals it is or holds."""
+    names = [name for name in random_calls.VALUES if world.get(name, world) is value]
+    name = names if isinstance(value, list | dict | set | torch.Tensor) else ""
+    if isinstance(value, torch.Tensor):
+        return f"{name}{value.dtype}{value.tolist()}"
+    if isinstance(value, set | frozenset) and not all(isinstance(v, int | str) for v in value):
+        return str(sorted(shown(part, world, depth + 1) for part in value))  # Addresses order it.
+    if depth < 4 and (hasattr(type(value), "__next__") or type(value) in (list, tuple)):
+        parts = [shown(part, world, depth + 1) for part in itertools.islice(value, 12)]
+        return f"{name}{type(value).__name__}{parts}"
+    return re.sub(r"0x[0-9a-f]+|\b\d{11,}\b", "", f"{name}{type(value).__name__} {value!r}")
+
+
+_WATCHED = ", ".join(sorted(set(random_calls.VALUES) - {"it", "st"}))
+CALLS_WORLD = f"""{random_calls.WORLD}
+n, x = 2, torch.ones(2)
+def state():
+    members = st if all(type(v) in (int, str) for v in st) else sorted(map(repr, st))
+    return repr((log, cv.get(), members, {_WATCHED}))
+"""
+
+
+def program_that_calls(
+    entries: Sequence[str], source: random.Random, errors: float = 0.1
+) -> RandomProgram:
+    calls = [random_calls.call_of(e, source, may_raise=source.random() < errors) for e in entries]
+    function, changes = random_calls.function_with(calls, source)
+    return RandomProgram(function, tuple(changes), CALLS_WORLD, "x, n")
 
 
 def make_program(seed: int) -> RandomProgram:
     source = random.Random(seed)
+    if seed % 2:
+        return program_that_calls(source.sample(random_calls.ENTRIES, source.randint(1, 2)), source)
     chosen = source.sample(list(FAMILIES.values()), source.choice([1, 1, 2]))
     expressions, statements, changes = (
         [*itertools.chain(*parts)] for parts in zip(*chosen, strict=True)
@@ -223,22 +263,21 @@ def make_program(seed: int) -> RandomProgram:
 
 
 def observe(program: RandomProgram, wrap: Callable[[Any], Any]) -> list[str]:
-    world: dict[str, Any] = {}
-    exec(WORLD + program.function, world)
+    world: dict[str, Any] = {"__name__": "program"}
+    exec(compile(program.world + program.function, "<string>", "exec", dont_inherit=True), world)
     run, seen = wrap(world["f"]), []
     try:
         for change in program.changes:
             try:
                 exec(change, world)
-                result, kept = run(*(world[name] for name in ARGUMENTS.split(", ")))
-                seen += [world["state"](), repr((result.dtype, result.tolist()))]
-                seen.append(repr(list(kept) if hasattr(kept, "__next__") else kept))
+                result = run(*(world[name] for name in program.arguments.split(", ")))
+                seen += [world["state"](), shown(result, world)]
             except Exception as error:
-                seen.append(type(error).__name__)
+                seen.append(shown(error, world))
             seen.append(world["state"]())
     finally:
-        world["os"].environ.pop("FUZZ_GAIN", None)
-    return seen
+        os.environ.pop("FUZZ_GAIN", None)
+    return [re.sub(r"0x[0-9a-f]+", "", text) for text in seen]
 
 
 def table_only(graph: torch.fx.GraphModule, example_inputs: Any) -> Any:
@@ -250,7 +289,9 @@ table_only.keeps_eager_bits = True  # type: ignore[attr-defined]
 
 def judge(program: RandomProgram, backend: Any) -> str:
     """One of "same", "same, with no graph", "loud", or how it differs in silence."""
-    expected = observe(program, lambda function: function)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = observe(program, lambda function: function)
     graphs = utils.counters["stats"]["unique_graphs"]
     with warnings.catch_warnings(record=True) as warned, config.patch(QUICKLY):
         warnings.simplefilter("always")
@@ -264,19 +305,23 @@ def judge(program: RandomProgram, backend: Any) -> str:
     if any(warning.category is LimitWarning for warning in warned):
         return "loud"
     want, got = next(pair for pair in zip(expected, actual, strict=False) if pair[0] != pair[1])
-    return f"silent: {want}\nbecame: {got}"
+    start = max(next((i for i, c in enumerate(want) if got[i : i + 1] != c), 0) - 40, 0)
+    return f"silent: {want[start:][:200]}\nbecame: {got[start:][:200]}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--step", type=int, default=1, help="between seeds")
     parser.add_argument("--backend", default=table_only)
     arguments = parser.parse_args()
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     gc.freeze()  # Collecting among torch's own objects would take half of the time.
     tally: collections.Counter[str] = collections.Counter()
-    for seed in range(arguments.seed, arguments.seed + arguments.count):
+    for seed in range(
+        arguments.seed, arguments.seed + arguments.count * arguments.step, arguments.step
+    ):
         verdict = judge(program := make_program(seed), arguments.backend)
         tally[verdict.partition(":")[0]] += 1
         if verdict.startswith("silent"):

@@ -163,6 +163,9 @@ class OutputPlan:
         if tensor.grad_fn is None:
             if tensor.requires_grad and not tensor._is_view():
                 raise Untraceable("it returns a new leaf that requires a gradient")
+            # It claims a gradient for as long as its base does, which no result of a node can.
+            if tensor.requires_grad and (self._owner(tensor).op != "placeholder" or self._sharers):
+                raise Untraceable("it returns a view that was taken with gradients off")
             # The recorder leaves out `detach`, which shows only here.
             home = self._recorder.tensor_of.get(self._owner(tensor), tensor)
             was_detached = home.requires_grad and not tensor.requires_grad

@@ -26,6 +26,7 @@ from inductor_safe.capture.passes.dropout import save_dropout_as_masks
 from inductor_safe.capture.plans import BackwardRequest, ForwardPlan, Incoming, Policy, Request
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable, summary
+from inductor_safe.capture.refused_fakes import tolerant
 from inductor_safe.capture.signature import Guard, Opaque, Signature, Symbols, TensorSpec
 from inductor_safe.compat.core import (
     FakeTensorMode,
@@ -108,7 +109,9 @@ class _Trace:
     ) -> None:
         self.graph, self.signature, self.request, self.policy = graph, signature, request, policy
         self.symbols = Symbols(signature, request.values, policy.pinned)
-        self.fake_mode = FakeTensorMode(shape_env=self.symbols.env, allow_non_fake_inputs=True)
+        self.fake_mode = tolerant(
+            FakeTensorMode(shape_env=self.symbols.env, allow_non_fake_inputs=True)
+        )
         self.recorder = Recorder(self.fake_mode)
         self.interceptor = Interceptor(self.recorder, self.symbols, policy)
         self.provenance = Provenance()

@@ -75,6 +75,7 @@ with required_of_torch():
         InliningInstructionTranslator,
         InstructionTranslator,
         InstructionTranslatorBase,
+        break_graph_if_unsupported,
     )
     from torch._dynamo.types import (
         ConvertFrameReturn,
@@ -115,6 +116,7 @@ with required_of_torch():
         PolyfilledFunctionVariable,
         WrapperUserFunctionVariable,
     )
+    from torch._dynamo.variables.hashable import HashableTracker
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
     from torch._dynamo.variables.invoke_subgraph import InvokeSubgraphHigherOrderVariable
     from torch._dynamo.variables.lists import BaseListVariable, RangeVariable
@@ -233,3 +235,15 @@ def formula_of(size: torch.SymInt) -> tuple[str, list[Any]]:
     symbols = sorted(expression.free_symbols, key=str)
     text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     return text, [(known.get(symbol) or [None])[0] for symbol in symbols]
+
+
+def pass_top_through(codegen: Any, function: str, sources: list[Any]) -> None:
+    """Emits `top = function(top, *sources)`."""
+    top = codegen.new_var()
+    codegen.store(top)
+    codegen.extend_output([*codegen.load_function_name(function, True), codegen.create_load(top)])
+    for source in sources:
+        codegen.call_reconstruct(source)
+    codegen.extend_output(
+        [*create_call_function(1 + len(sources), False), codegen.create_delete(top)]
+    )

@@ -22,7 +22,6 @@ class Remedy(enum.Enum):
     GUARD = "a guard, so that a change compiles the function again"
     BREAK = "a graph break, so that Python runs it; with fullgraph=True, a LimitWarning"
     TRACE = "it is traced as Python runs it"
-    WARN = "a LimitWarning"
 
 
 @dataclass(frozen=True)

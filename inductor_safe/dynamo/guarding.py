@@ -21,12 +21,13 @@ from inductor_safe.compat.dynamo import (
     LocalSource,
     SkipGuardSource,
     UserDefinedClassVariable,
+    UserFunctionVariable,
     install_guard,
     install_no_tensor_aliasing_guard,
     is_from_optimizer_source,
 )
 from inductor_safe.dynamo.patching import Patch, before, conversion, our_translator
-from inductor_safe.dynamo.remedies import notes
+from inductor_safe.dynamo.remedies import current_translator, notes
 
 UNKNOWN = object()
 _ATOMS = (
@@ -52,6 +53,10 @@ def is_programs(value: Any) -> bool:
     if isinstance(value, type) and package_of(value) == "builtins":  # as one made by `exec`
         return not value.__flags__ & _IMMUTABLE_TYPE
     return not is_torchs(value) and package_of(value) not in sys.stdlib_module_names
+
+
+def defines(cls: type, name: str) -> bool:
+    return any(name in vars(owner) for owner in cls.__mro__ if is_programs(owner))
 
 
 def is_in_torch(translator: Any) -> bool:
@@ -86,7 +91,9 @@ def is_immutable(value: Any) -> bool:
 
 def is_plain(variable: Any) -> bool:
     """Whether it is a constant that nothing can change, and that runs no code of the program's."""
-    return variable.is_python_constant() and is_immutable(variable.as_python_constant())
+    cls = type_of(variable)
+    may_be = cls in (*_ATOMS, tuple, frozenset, torch.Size, slice) or issubclass(cls, type)
+    return may_be and variable.is_python_constant() and is_immutable(variable.as_python_constant())
 
 
 def has_effects(output: Any) -> bool:
@@ -99,6 +106,12 @@ def function_of(variable: Any) -> Any:
     """The function or class behind a callable variable, where there is one."""
     fields = vars(variable.realize())
     return fields.get("fn", fields.get("value", getattr(type(variable.realize()), "_fn", None)))
+
+
+def trace_instead(function: Any, *args: Any) -> Any:
+    """The result of a function of ours that does what Python does, in a way that Dynamo traces."""
+    stand_in = UserFunctionVariable(function)
+    return current_translator().inline_user_function_return(stand_in, list(args), {})
 
 
 def before_class_lookup(action: Callable[[type, str], object]) -> list[Patch]:

@@ -42,9 +42,8 @@ FOLDER = os.path.dirname(__file__)
 Action = Callable[..., Any]
 # The owner of the special handlers that Dynamo has for some of torch's functions.
 HANDLERS = "Dynamo's handlers"
-# The names of Dynamo's attribute lookup and of its hashing, which differ between releases.
+# The names of Dynamo's attribute lookup, which differ between releases.
 GETATTR = "var_getattr|getattro_impl|tp_getattro_impl"
-HASH = "hash_impl|tp_hash_impl"
 
 
 def conversion() -> Conversion:
@@ -116,11 +115,6 @@ def once(action: Action) -> Patch:
 def needs(owner: Any, name: str) -> Patch:
     """Changes nothing, but stops the installation on a torch that lacks the name."""
     return Patch("needs", owner, name, lambda: None)
-
-
-def if_present(*patches: Patch) -> list[Patch]:
-    """For narrow faults in code that Dynamo often renames. The probe fails if one is missing."""
-    return [p for p in patches if any(hasattr(p.owner, name) for name in p.name.split("|"))]
 
 
 def install(patches: Iterable[tuple[str, Patch]]) -> None:

@@ -235,7 +235,7 @@ def _convert(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
         detail = f"{type(now.crash).__name__}: {now.crash}"
         report_fallback(converter, because(Cause.COMPILE_FAILED, detail), now.crash)
         return ConvertFrameReturn()
-    for limit in now.limits:
+    for limit in {met.source: met for met in reversed(now.limits)}.values():  # one for each line
         # `torch.compiler.reset` forgets this, as it forgets the compiled code.
         told = code_context.get_context(frame.f_code).setdefault("inductor_safe_limits", set())
         if limit not in told:

@@ -8,22 +8,24 @@ import pytest
 import torch
 
 from inductor_safe import LimitWarning
+from inductor_safe.decisions import listening
 from inductor_safe.dynamo import CONSTRUCTS, patching
 from inductor_safe.dynamo.construct import Remedy
+from inductor_safe.dynamo.gate import calls
 from inductor_safe.errors import UnsupportedTorchError
 from tools.comparison import without_kernels
 
 # Torch turns the validation off only once in a process.
 NEEDS_A_NEW_PROCESS = {"validation_of_distributions"}
+MAKE_NO_GRAPH = {"code_of_other_backends", "compiled_methods"}
 
 
 @pytest.mark.parametrize("entry", CONSTRUCTS, ids=lambda entry: entry.name)
 def test_an_entry_mends_the_fault_that_its_probe_shows(entry, caplog):
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        differs = entry.differs(without_kernels)
-    assert any(w.category is LimitWarning for w in warned) == (entry.remedy is Remedy.WARN)
-    assert not differs or entry.remedy is Remedy.WARN
+    with warnings.catch_warnings(), listening() as heard:
+        warnings.simplefilter("error", LimitWarning)
+        assert not entry.differs(without_kernels)
+    assert heard or entry.remedy is Remedy.BREAK or entry.name in MAKE_NO_GRAPH
     assert not [message for message in caplog.messages if "Dynamo failed" in message]
     # This also shows that other backends see Dynamo as it ships. Later releases mend some faults.
     if torch.__version__ < "2.14" and entry.name not in NEEDS_A_NEW_PROCESS:
@@ -65,3 +67,18 @@ def test_a_function_that_is_disabled_without_its_callees_stays_uncompiled(backen
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert torch.compile(lambda x: asks(x), backend=backend)(torch.zeros(1)).item() == 1
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+
+
+@pytest.mark.parametrize("error", [KeyError, NotImplementedError])
+def test_a_crash_in_a_patch_is_never_taken_for_a_graph_break(error, monkeypatch):
+    crash = eval(
+        compile(f"lambda *_: (_ for _ in ()).throw({error.__name__})", calls.__file__, "eval")
+    )
+    monkeypatch.setattr(calls, "_callee", crash)
+    with pytest.raises(error):
+        torch.compile(lambda x: x.sin(), backend="inductor_safe")(torch.ones(2))
+    lenient = torch.compile(
+        lambda x: x.abs(), backend="inductor_safe", options={"on_mismatch": "fallback"}
+    )
+    with pytest.warns(RuntimeWarning, match=error.__name__):
+        assert lenient(-torch.ones(())) == 1

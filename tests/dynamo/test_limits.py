@@ -52,27 +52,18 @@ def second_derivative_after_a_write_to_a_large_input(wrap):
     return torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
-@limit("run with no gradient", outcome=[None], way_out={"between": torch._dynamo.graph_break})
-def hook_before_an_unused_output(wrap, between=lambda: None):
-    x, y, fired = leaf(9), leaf(9), []
-    y.register_hook(fired.append)
-    wrap(lambda x, y: (x.sin(), between(), y.sin()))(x, y)[0].sum().backward()
-    return fired
-
-
-@limit("cast twice", way_out={"outside": True})
-def weight_on_both_sides_of_a_break_in_autocast(wrap, outside=False):
-    def program(x, weight):
-        with torch.autocast("cpu", torch.bfloat16):
-            hidden = x @ weight
-            torch._dynamo.graph_break()
-            return hidden @ weight
-
-    weight = leaf(32, 32)
-    with torch.autocast("cpu", torch.bfloat16) if outside else torch.enable_grad():
-        result = wrap(program)(torch.randn(8, 32), weight)
-    result.float().square().sum().backward()
-    return weight.grad
+@limit("repeats the old", outcome=[3.0])
+def state_that_changes_under_a_checkpoint(wrap):
+    shifts, x = [2.0], torch.ones(1, requires_grad=True)
+    run = wrap(lambda x: checkpoint(lambda t: (t + shifts[0]) * (t - 1), x, use_reentrant=False))
+    slopes = []
+    for _ in range(2):
+        shifts[0] = 2.0
+        y = run(x)
+        shifts[0] = 5.0
+        slopes += torch.autograd.grad(y, x)[0].tolist()
+    assert slopes[1] == 6.0
+    return slopes[:1]
 
 
 @limit("is told yes", outcome=[3.0], way_out=MAY_BREAK)
@@ -107,12 +98,6 @@ def numpy_call(wrap, fullgraph=True):
 @limit("class of its own", outcome="TorchRuntimeError", way_out=MAY_BREAK)
 def error_found_while_tracing(wrap, fullgraph=True):
     return wrap(lambda x: (x * 2).add(x[1:]), fullgraph=fullgraph)(torch.ones(3))
-
-
-@limit("read again", outcome=[1.0], way_out=MAY_BREAK, since="2.14")
-def float64_scalar_read_twice(wrap, fullgraph=True):
-    program = wrap(lambda x, step: x * step.item() + step.add_(1).item(), fullgraph=fullgraph)
-    return program(torch.ones(1), torch.tensor(0.5, dtype=torch.float64)).tolist()
 
 
 @limit("use_reentrant=True", outcome=True, way_out=MAY_BREAK)

@@ -14,9 +14,14 @@ from inductor_safe.compat.dynamo import (
     create_instruction,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import is_in_program, is_in_torch, is_plain, type_of, value_at
+from inductor_safe.dynamo.guarding import is_in_torch, is_plain, type_of, value_at
 from inductor_safe.dynamo.patching import after, around, before
-from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
+from inductor_safe.dynamo.remedies import (
+    current_translator,
+    leave_frame_to_python,
+    leave_to_python,
+    notes,
+)
 
 _IGNORE_ORDER = (sorted, set, frozenset, len, min, max, any, all)
 _SET_OPCODES = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP", "BINARY_OP")
@@ -79,7 +84,7 @@ def _refuse_order(variable: Any, *_: Any) -> None:
     if is_in_torch(translator) and not is_polyfill:
         return
     is_given = type(value_at(variable.source)) is set
-    if is_given and not translator.output.side_effects.is_modified(variable):
+    if is_given:
         return
     is_in_order = notes("sets in order", dict).get(variable) == list(variable.items)
     if not (is_in_order or _put_in_pythons_order(variable)):
@@ -90,6 +95,11 @@ def _rebuild_in_turn(reconstruct: Any, variable: Any, codegen: Any) -> None:
     """Dynamo would add the members in an order of its own, which settles collisions otherwise."""
     if type(variable) is not SetVariable:
         return reconstruct(variable, codegen)
+    if len(variable.items) > 1 and not {variable} & {
+        *_built_in_turn(),
+        *notes("sets in order", dict),
+    }:
+        leave_frame_to_python("a set whose order is not known, and that outlives a graph")
     first = [
         key for key in notes("orders of insertion", dict).get(variable, ()) if key in variable.items
     ]
@@ -111,12 +121,6 @@ def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: 
         notes("sets in order", dict).pop(variable, None)
     if name not in (*_ONLY_READ, "add"):
         _built_in_turn().discard(variable)
-    if (
-        name.endswith(("remove", "discard", "_update"))
-        and variable.source
-        and is_in_program(translator)
-    ):
-        leave_to_python("a removal from a set, which Dynamo builds anew in another order")
     methods: list[str] = notes("set methods", list)
     methods.append(name)
     try:

@@ -2,6 +2,7 @@
 
 from inductor_safe.dynamo.guards import (  # noqa: F401
     branches,
+    classes,
     containers,
     identity,
     lookups,

@@ -19,6 +19,7 @@ from inductor_safe.compat.core import in_function_transform
 from inductor_safe.compat.dynamo import (
     ConstantVariable,
     InstructionTranslatorBase,
+    SymNodeVariable,
     TensorVariable,
     assert_async,
     formula_of,
@@ -41,6 +42,7 @@ _REPEATABLE = frozenset(
     | {"getitem", "unsqueeze", "squeeze", "expand", "view", "reshape", "flatten", "contiguous"}
     | {"to", "bool", "int", "long", "float", "clone", "detach", "cat", "pad", "size", "numel"}
     | {"arange", "ones", "zeros", "ones_like", "zeros_like", "new_ones", "new_zeros"}
+    | {"item", "truediv", "sym_float", "sym_int", "sym_not", "mean"}
 )
 _MOST_OPS_IN_A_TEST = 48
 # Each may double the number of variants.
@@ -84,7 +86,8 @@ class _Test:
 
     def _new_copy(self, node: Node) -> Any:
         value = node.meta.get("example_value")
-        if isinstance(value, torch.SymInt):  # It may be the size of a tensor that is costly.
+        if isinstance(value, torch.SymInt) and value.node.has_hint():
+            # It may be the size of a tensor that is costly to compute.
             formula, sources = formula_of(value)
             return self._graph.call_function(_size, (formula, *map(self._input, sources)))
         if isinstance(value, Tensor) and not value.is_inference() and value._version:
@@ -171,10 +174,15 @@ def _decide(translator: Any) -> None:
         return
     name = translator.instructions[place].opname
     asks = "_IF_TRUE" in name or "_IF_FALSE" in name or name in ("UNARY_NOT", "TO_BOOL")
-    if not asks or not _is_tensor(condition := translator.stack[-1]):
+    if not asks:
+        return
+    condition = translator.stack[-1].realize()
+    is_read = isinstance(condition, SymNodeVariable) and not condition.sym_num.node.has_hint()
+    if not (is_read or _is_tensor(condition)):
         return
     place += name == "TO_BOOL"
-    outcome = _checked(translator, condition, place) or _guarded(translator, bool, condition)
+    checked = None if is_read else _checked(translator, condition, place)
+    outcome = checked or _guarded(translator, bool, condition)
     if outcome is not None:
         translator.stack[-1] = outcome
         if name.endswith("OR_POP") and outcome.value == ("TRUE" in name):

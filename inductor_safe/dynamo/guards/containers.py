@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -12,12 +12,10 @@ import torch
 from inductor_safe.compat.dynamo import (
     AttrSource,
     BuiltinVariable,
-    ConstantVariable,
     ConstDictVariable,
     InstructionTranslatorBase,
     OutputGraph,
     RangeVariable,
-    SetVariable,
     SideEffects,
     VariableBuilder,
     VariableTracker,
@@ -27,10 +25,7 @@ from inductor_safe.dynamo.guarding import (
     guard,
     guard_together,
     is_in_program,
-    is_programs,
     moves_in,
-    next_opname,
-    type_of,
     value_at,
 )
 from inductor_safe.dynamo.patching import after, before, our_translator
@@ -163,66 +158,6 @@ def moved_entries(wrap: Any) -> Any:
     run(torch.ones(2))
     gains.move_to_end("a")
     return run(torch.ones(2))
-
-
-def _keep_bound(variable: Any, builder: Any, value: Any) -> None:
-    if type(value) is deque:
-        guard(AttrSource(builder.source, "maxlen"), "CONSTANT_MATCH")
-        variable.maxlen = ConstantVariable.create(value.maxlen)
-
-
-def _refuse_bounded_write(effects: Any, variable: Any) -> None:
-    is_given = variable.source and type_of(variable) is deque
-    if is_given and variable.maxlen.as_python_constant() is not None:
-        leave_to_python("a write to a deque with a maxlen")
-
-
-def _refuse_lost_bound(_: Any, translator: Any, function: Any, *__: Any) -> None:
-    made = translator.stack[-1]
-    if made.is_realized() and type_of(made) is deque and hasattr(made, "maxlen"):
-        owner = vars(function.realize()).get("obj")  # of a method, such as `copy`
-        bound = made.maxlen.as_python_constant()
-        was_bounded = hasattr(owner, "maxlen") and owner.maxlen.as_python_constant() is not None
-        # A deque with no room that is dropped at once is the idiom for using up an iterator.
-        is_kept = next_opname(translator) != "POP_TOP"
-        if (bound == 0 and is_kept) or (bound is None and was_bounded):
-            leave_to_python("the `maxlen` of this deque")
-
-
-@construct(
-    "The function appends to a `deque` that has a `maxlen`, or copies it.",
-    Remedy.BREAK,
-    after(VariableBuilder, "_wrap", _keep_bound),
-    before(SideEffects, "mutation", _refuse_bounded_write),
-    after(InstructionTranslatorBase, "call_function", _refuse_lost_bound),
-)
-def bounded_deques(wrap: Any) -> Any:
-    return wrap(lambda q, x: (q.append(3), x * len(q)))(deque([1, 2], maxlen=2), torch.ones(2))
-
-
-def _refuse_subclass_write(effects: Any, variable: Any) -> None:
-    if isinstance(variable, SetVariable) and is_programs(type(value_at(variable.source))):
-        leave_to_python("a write to a subclass of `set`")
-
-
-def _refuse_own_access(builder: Any, value: Any) -> None:
-    """Dynamo reads the members of these through the subclass's method."""
-    for base, name in ((set, "__iter__"), (frozenset, "__iter__"), (tuple, "__getitem__")):
-        cls = type(value)
-        if issubclass(cls, base) and is_programs(cls) and getattr(cls, name) != getattr(base, name):
-            leave_to_python(f"a subclass of `{base.__name__}` that defines `{name}`")
-
-
-@construct(
-    "The function changes an instance of a subclass of `set`. Dynamo drops the change.",
-    Remedy.BREAK,
-    before(VariableBuilder, "_wrap", _refuse_own_access),
-    before(SideEffects, "mutation", _refuse_subclass_write),
-)
-def set_subclasses(wrap: Any) -> Any:
-    seen = type("Seen", (set,), {"__module__": __name__})()
-    wrap(lambda x: (seen.add(1), x + 1))(torch.ones(2))
-    return len(seen)
 
 
 def _note_range(_: None, numbers: Any, *__: Any, **___: Any) -> None:

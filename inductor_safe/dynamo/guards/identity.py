@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from collections import defaultdict
 from typing import Any
@@ -11,16 +12,14 @@ from torch import Tensor, nn
 
 from inductor_safe.compat.dynamo import (
     AttrSource,
+    BuiltinVariable,
     GetItemSource,
+    HashableTracker,
     InstructionTranslatorBase,
     OutputGraph,
     PythonModuleVariable,
-    SideEffects,
-    TensorVariable,
-    UserDefinedObjectVariable,
     UserFunctionVariable,
     VariableBuilder,
-    builtin_variables,
     object_protocol,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
@@ -36,7 +35,7 @@ from inductor_safe.dynamo.guarding import (
     type_of,
     value_at,
 )
-from inductor_safe.dynamo.patching import GETATTR, HASH, after, before, if_present, our_translator
+from inductor_safe.dynamo.patching import GETATTR, after, before, our_translator
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTAINERS = (dict, list, set, tuple)
@@ -98,11 +97,6 @@ def shared_objects(wrap: Any) -> Any:
     return run([], [], torch.ones(2)), run(both, both, torch.ones(2))
 
 
-def _note_view(variable: Any, builder: Any, value: Any) -> None:
-    if type(value) is type({}.keys()):
-        notes("views", list).append(value)
-
-
 def _refuse_shared_entries(output: Any, *_: Any, **__: Any) -> None:
     effects, root = output.side_effects, our_translator.get()
     given = [value for value in effects.keepalive if value in effects and effects[value].source]
@@ -112,10 +106,6 @@ def _refuse_shared_entries(output: Any, *_: Any, **__: Any) -> None:
         first = owners.setdefault(id(object.__getattribute__(value, "__dict__")), owner)
         if first is not owner and (effects.is_modified(first) or effects.is_modified(owner)):
             leave_frame_to_python("a write to one of two objects that share their attributes")
-    if notes("views", list) and any(
-        isinstance(value, dict) and effects.is_modified(effects[value]) for value in given
-    ):
-        leave_frame_to_python("a write to a dict whose `keys()` the function may be given")
     for entries in (value for value in given if isinstance(value, dict)):
         if entries is root.f_globals:
             is_owner_written = bool(root.symbolic_globals)
@@ -130,7 +120,6 @@ def _refuse_shared_entries(output: Any, *_: Any, **__: Any) -> None:
 @construct(
     "An object's attributes, or the globals, are also reached as a dict, and one is written.",
     Remedy.BREAK,
-    after(VariableBuilder, "_wrap", _note_view),
     before(OutputGraph, "compile_subgraph", _refuse_shared_entries),
 )
 def attributes_as_dicts(wrap: Any) -> Any:
@@ -146,6 +135,11 @@ def _guard_comparison(translator: Any) -> None:
     if next_opname(translator) == "IS_OP" and not is_in_torch(translator):
         _refuse_copied_tuple(*translator.stack[-2:])
         _guard_identity(*translator.stack[-2:])
+
+
+def _guard_call(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    if builtin.fn in (operator.is_, operator.is_not) and len(args) == 2:
+        _guard_identity(*args)
 
 
 def _refuse_copied_tuple(left: Any, right: Any) -> None:
@@ -174,8 +168,8 @@ def _guard_identity(*operands: Any) -> None:
     "`is` compares two objects, and later one name is bound to the other's object.",
     Remedy.GUARD,
     before(InstructionTranslatorBase, "step", _guard_comparison),
-    *if_present(before(object_protocol, "vt_identity_compare", _guard_identity)),
-    *if_present(before(builtin_variables, "vt_identity_compare", _guard_identity)),
+    before(object_protocol, "vt_identity_compare", _guard_identity),
+    before(BuiltinVariable, "call_function", _guard_call),
     report="pytorch#196173",
 )
 def identity_tests(wrap: Any) -> Any:
@@ -183,7 +177,7 @@ def identity_tests(wrap: Any) -> Any:
     return run([], [], torch.ones(2)), run(one, one, torch.ones(2))
 
 
-def _note_hashed(variable: Any, *_: Any) -> None:
+def _note_hashed(tracker: Any, variable: Any) -> None:
     if isinstance(value := value_at(variable.source), nn.Module | nn.Parameter):
         notes("hashed", dict).setdefault(id(value), variable.source)
 
@@ -196,8 +190,7 @@ def _guard_hashed(*_: Any, **__: Any) -> None:
 @construct(
     "Layers or weights are put in a set, as `parameters()` does, and later two of them are tied.",
     Remedy.GUARD,
-    *if_present(before(UserDefinedObjectVariable, HASH, _note_hashed)),
-    *if_present(before(TensorVariable, HASH, _note_hashed)),
+    before(HashableTracker, "__init__", _note_hashed),
     after(OutputGraph, "compile_subgraph", _guard_hashed),
 )
 def tied_weights(wrap: Any) -> Any:
@@ -261,28 +254,22 @@ def shared_cells(wrap: Any) -> Any:
     return run(counter()[0], counter()[1], x), run(*counter(), x)
 
 
-def _is_own_module(variable: Any) -> bool:
-    is_module = isinstance(variable, PythonModuleVariable)
-    return is_module and vars(variable.value) is our_translator.get().f_globals
-
-
-def _refuse_write(effects: Any, item: Any, *_: Any, **__: Any) -> None:
-    if _is_own_module(item):
-        leave_to_python("a global that is set as an attribute of its own module")
-
-
 def _refuse_read(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
-    if _is_own_module(variable) and name in translator.symbolic_globals:
-        leave_to_python("a global that is set, and then read as an attribute of its module")
+    if (
+        vars(variable.value) is our_translator.get().f_globals
+        and name in translator.symbolic_globals
+    ):
+        leave_frame_to_python("a global that is set, and then read as an attribute of its module")
 
 
 @construct(
     "A global of the function's module is reached both by its name and through the module.",
     Remedy.BREAK,
-    before(SideEffects, "store_attr", _refuse_write),
     before(PythonModuleVariable, GETATTR, _refuse_read),
 )
 def globals_as_attributes(wrap: Any) -> Any:
     module = types.ModuleType("program")
-    exec("gain = 1\ndef run(x, own):\n  own.gain = 2\n  return x * gain", vars(module))
+    exec(
+        "gain = 1\ndef run(x, own):\n  global gain\n  gain = 2\n  return x * own.gain", vars(module)
+    )
     return wrap(module.run)(torch.ones(2), module)

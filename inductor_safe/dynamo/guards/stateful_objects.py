@@ -17,8 +17,8 @@ from inductor_safe.compat.dynamo import (
     ConstantVariable,
     ContextVarVariable,
     InstructionTranslator,
+    InstructionTranslatorBase,
     OutputGraph,
-    RandomVariable,
     SideEffects,
     UnspecializedNNModuleVariable,
     UserDefinedObjectVariable,
@@ -26,11 +26,11 @@ from inductor_safe.compat.dynamo import (
     VariableTracker,
     WrapperUserFunctionVariable,
     convert_frame,
-    object_protocol,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     can_guard,
+    function_of,
     guard,
     guard_that,
     is_immutable,
@@ -39,35 +39,13 @@ from inductor_safe.dynamo.guarding import (
     package_of,
     source_for,
 )
-from inductor_safe.dynamo.patching import always, around, before, if_present
+from inductor_safe.dynamo.patching import always, around, before
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
 from inductor_safe.host.ambient import set_generator
 
 # Their caches hold only what the arguments determine, and nobody writes to it.
 _PURE_CACHES = ("torch", "einops")
 _UNSET = object()
-
-
-def _refuse_draw(*_: Any) -> None:
-    leave_to_python("a draw from `random`")
-
-
-def _refuse_shared_draw(variable: Any, *_: Any) -> None:
-    if isinstance(getattr(variable.value, "__self__", None), random.Random):
-        _refuse_draw()
-
-
-@construct(
-    "The function draws from `random`. Dynamo replays one state, and makes the number a tensor.",
-    Remedy.BREAK,
-    before(RandomVariable, "call_method", _refuse_draw),
-    before(UserDefinedObjectVariable, "call_function", _refuse_shared_draw),
-    report="pytorch#145445",
-)
-def random_generators(wrap: Any) -> Any:
-    source = random.Random(1)
-    jitter = wrap(lambda x: x * source.random())
-    return [jitter(torch.ones(2)) for _ in range(3)]
 
 
 def _refuse_lazy_module(variable: Any, *_: Any) -> None:
@@ -183,19 +161,17 @@ def cached_functions(wrap: Any) -> Any:
     return run(torch.ones(2)), run(torch.ones(2))
 
 
-def _refuse_effects(has_attribute: Any, *args: Any) -> Any:
-    earlier = _writes()[0]
-    answer = has_attribute(*args)
-    if _writes()[0] != earlier:
+def _refuse_effects(call: Any, translator: Any, function: Any, args: Any, kwargs: Any) -> None:
+    earlier, called = _writes()[0], function_of(function)
+    call(translator, function, args, kwargs)
+    if _writes()[0] != earlier and (called is hasattr or (called is getattr and len(args) == 3)):
         leave_to_python("`hasattr` of an attribute whose lookup has effects")
-    return answer
 
 
 @construct(
     "`hasattr`, or `getattr` with a default, meets a property with effects. A guard repeats them.",
     Remedy.BREAK,
-    around(UserDefinedObjectVariable, "call_obj_hasattr", _refuse_effects),
-    *if_present(around(object_protocol, "generic_hasattr_str", _refuse_effects)),
+    around(InstructionTranslatorBase, "call_function", _refuse_effects),
 )
 def lookups_with_effects(wrap: Any) -> Any:
     class Counted:

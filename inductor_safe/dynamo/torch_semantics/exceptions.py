@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
+from inductor_safe.capture import refused_fakes
+from inductor_safe.compat.core import FakeTensorMode, GuardOnDataDependentSymNode, tree_leaves
 from inductor_safe.compat.dynamo import (
     CatchErrorsWrapper,
     ConvertFrameReturn,
@@ -26,19 +29,48 @@ from inductor_safe.dynamo.remedies import (
 from inductor_safe.fallback.limits import Limit, users_line
 
 
-def _break_if_refused(run_node: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_stand_ins(arguments: Any, stand_in: float) -> Any:
+    def replaced(value: Any) -> Any:
+        is_read = isinstance(value, torch.SymFloat) and not value.node.has_hint()
+        return stand_in if is_read else value
+
+    return map_aggregate(arguments, replaced)
+
+
+def _described(result: Any) -> str:
+    return str(
+        [
+            (r.shape, r.stride(), r.dtype) if isinstance(r, torch.Tensor) else r
+            for r in tree_leaves(result)
+        ]
+    )
+
+
+def _run_fake(run_node: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
     try:
-        return run_node(*args, **kwargs)
+        return run_node(tracer, node, args, kwargs, module)
     except Exception as error:
-        if may_break_graph() and is_pythons(cause := error.__cause__ or error):
+        cause = error.__cause__ or error
+        if may_break_graph() and is_pythons(cause):
             break_graph(f"a call that a fake kernel refuses ({cause})")
-        raise
+        takes_tensor = any(isinstance(arg, torch.Tensor) for arg in args)
+        if not (isinstance(cause, GuardOnDataDependentSymNode) and takes_tensor):
+            raise
+        # It wants a float that is read from a tensor. Any will do, if the result looks the same.
+        one, other = (
+            run_node(tracer, node, *_with_stand_ins((args, kwargs), x), module)
+            for x in (0.125, 0.875)
+        )
+        if _described(one) != _described(other) or node.name.startswith("interpolate"):
+            raise
+        return other
 
 
 @construct(
     "A fake kernel refuses a call. Eager may accept it, or raise an error of another class.",
     Remedy.BREAK,
-    around(utils, "run_node", _break_if_refused),
+    around(FakeTensorMode, "dispatch", refused_fakes.dispatch),
+    around(utils, "run_node", _run_fake),
 )
 def refused_calls(wrap: Any) -> Any:
     return wrap(lambda x: x + x[1:])(torch.ones(3))

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import types
-import warnings
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from inductor_safe.compat.dynamo import (
-    CheckpointHigherOrderVariable,
     InvokeSubgraphHigherOrderVariable,
     TorchInGraphFunctionVariable,
     UserFunctionVariable,
+    eval_frame,
     trace_rules,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import is_programs, package_of
-from inductor_safe.dynamo.patching import before
-from inductor_safe.dynamo.remedies import attempt, leave_to_python
+from inductor_safe.dynamo.patching import always, before, is_ours
+from inductor_safe.dynamo.remedies import attempt
 
 
 def _inline_region(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
@@ -47,25 +45,6 @@ def nested_regions(wrap: Any) -> Any:
             return self.activate(x) - 0.5
 
     return wrap(torch.nn.Sequential(Block(True), Block(False)))(torch.ones(2))
-
-
-def _refuse_reentrant(variable: Any, translator: Any, args: Any, kwargs: Any) -> None:
-    given = kwargs.get("use_reentrant")
-    if torch.is_grad_enabled() and (given is None or given.as_python_constant() is not False):
-        leave_to_python("a checkpoint with `use_reentrant=True`")
-
-
-@construct(
-    "A reentrant checkpoint adds to `.grad` at once, and only if an argument has a gradient.",
-    Remedy.BREAK,
-    before(CheckpointHigherOrderVariable, "call_function", _refuse_reentrant),
-)
-def reentrant_checkpoints(wrap: Any) -> Any:
-    weight = torch.ones(2, requires_grad=True)
-    run = wrap(lambda x: checkpoint(lambda t: t * weight, x, use_reentrant=True))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
-        return run(torch.ones(2)).requires_grad
 
 
 def _trace_into(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
@@ -96,3 +75,22 @@ def functions_allowed_in_graphs(wrap: Any) -> Any:
     run(torch.ones(2))
     factors.append(3)
     return run(torch.ones(2))
+
+
+def _keep_bound(compile_function: Any, context: Any, function: Any) -> Any:
+    is_method = type(function) is types.MethodType and type(function.__func__) is types.FunctionType
+    # Torch itself compiles these, and looks into what it gets back.
+    if not (is_method and is_ours(context.callback)) or function.__name__.endswith("_call_impl"):
+        return compile_function(context, function)
+    return types.MethodType(compile_function(context, function.__func__), function.__self__)
+
+
+@construct(
+    "A compiled method is a plain function, so a copy of its object still calls the original's.",
+    Remedy.TRACE,
+    always(eval_frame.OptimizeContext, "__call__", _keep_bound),
+    report="torchtune#2263",
+)
+def compiled_methods(wrap: Any) -> Any:
+    layer: Any = torch.nn.Tanh()
+    return wrap(layer.forward).__self__ is layer

@@ -50,25 +50,32 @@ def _name(target: Any) -> str:
     return target if isinstance(target, str) else getattr(target, "__name__", "")
 
 
-def _memory(node: Node) -> int | None:
+def memory_of(node: Node) -> int | None:
     fake = node.meta.get("example_value")
     if not isinstance(fake, Tensor):
         return None
     return storage_address(fake) if has_storage(fake) else id(fake)
 
 
-def written_inputs(graph: Graph) -> list[Node]:
+def written_memory(graph: Graph) -> set[int | None]:
     written = set()
     for node in graph.nodes:
         fake = node.meta.get("example_value")
         if isinstance(fake, Tensor) and not fake.is_inference() and fake._version:
-            written.add(_memory(node))
+            written.add(memory_of(node))
         is_norm = _name(node.target).endswith(("batch_norm", "instance_norm"))
         if is_norm and any(arg is True for arg in (*node.args, *node.kwargs.values())):
             # Running statistics change with no trace on their versions.
-            statistics = (n for n in node.all_input_nodes[1:] if _memory(n) is not None)
-            written |= {_memory(n) for n in statistics if not n.meta["example_value"].requires_grad}
-    return [node for node in graph.find_nodes(op="placeholder") if _memory(node) in written]
+            statistics = (n for n in node.all_input_nodes[1:] if memory_of(n) is not None)
+            written |= {
+                memory_of(n) for n in statistics if not n.meta["example_value"].requires_grad
+            }
+    return written
+
+
+def written_inputs(graph: Graph) -> list[Node]:
+    written = written_memory(graph)
+    return [node for node in graph.find_nodes(op="placeholder") if memory_of(node) in written]
 
 
 def _can_be_restored(node: Node) -> bool:

@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
-import re
-import types
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from inductor_safe.capture import composites
-from inductor_safe.capture.autocast_cache import is_cached_by_autocast
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
+    CallFunctionNoArgsSource,
     InstructionTranslator,
+    InstructionTranslatorBase,
     OutputGraph,
-    SideEffects,
     TensorVariable,
-    VariableBuilder,
     config,
     foreach_lerp_,
     foreach_pow,
     function_handlers,
+    shape_as_tensor,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import value_at
+from inductor_safe.dynamo.guarding import function_of, guard, source_for
 from inductor_safe.dynamo.patching import GETATTR, HANDLERS, after, around, before, needs, once
-from inductor_safe.dynamo.remedies import leave_to_python, limit_here, may_break_graph, notes, tell
+from inductor_safe.dynamo.remedies import (
+    leave_frame_to_python,
+    leave_to_python,
+    limit_here,
+    may_break_graph,
+    tell,
+)
 
 # A release that has no handler for one of these makes the call as it is written.
 _HANDLED = [
@@ -39,6 +43,7 @@ _HANDLED = [
     for function in (torch.addcdiv, foreach_lerp_, foreach_pow, torch.full, math.radians)
     if function in function_handlers()
 ]
+_autocast_dtype = functools.partial(torch.get_autocast_dtype, "cpu")
 
 
 def _set_option(name: str, value: bool, *, needs_breaks: bool = False) -> Any:
@@ -89,12 +94,6 @@ def profiler_marks(wrap: Any) -> Any:
     return any("Pregraph" in event.name for event in profile.events())
 
 
-def _warn_of_numpy(variable: Any, builder: Any, value: Any) -> None:
-    is_numpy = type(variable).__name__ in ("NumpyVariable", "NumpyNdarrayVariable")
-    if is_numpy and not may_break_graph() and not isinstance(value, type):
-        tell(limit_here("Dynamo turns NumPy calls into torch calls"))
-
-
 def _warn_of_conversion(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
     if name == "numpy" and not may_break_graph():
         tell(limit_here("Dynamo turns NumPy calls into torch calls"))
@@ -104,7 +103,6 @@ def _warn_of_conversion(variable: Any, translator: Any, name: str, *_: Any, **__
     "NumPy calls become torch calls.",
     Remedy.BREAK,
     *_set_option("trace_numpy", False, needs_breaks=True),
-    after(VariableBuilder, "_wrap", _warn_of_numpy),
     before(TensorVariable, "call_method", _warn_of_conversion),
 )
 def numpy_calls(wrap: Any) -> Any:
@@ -140,33 +138,6 @@ def returned_transposes(wrap: Any) -> Any:
     return torch.autograd.grad(outputs, x, [torch.randn(9, 9) for _ in outputs])
 
 
-def _refuse_setting(effects: Any, item: Any, *_: Any, **__: Any) -> None:
-    owner = getattr(item, "value", None)
-    if isinstance(owner, types.ModuleType) and owner.__name__.startswith("torch.backends"):
-        leave_to_python("a change to a setting of `torch.backends`")
-
-
-@construct(
-    "An attribute of `torch.backends` is set. Dynamo sets it after the graph, or not at all.",
-    Remedy.BREAK,
-    before(SideEffects, "store_attr", _refuse_setting),
-)
-def backend_settings(wrap: Any) -> Any:
-    onednn: Any = torch.backends.mkldnn
-
-    def without_onednn(x: Any) -> Any:
-        onednn.enabled = False
-        result = F.gelu(x)
-        onednn.enabled = True
-        return result
-
-    was_enabled = onednn.enabled
-    try:
-        return wrap(without_onednn)(torch.randn(999))
-    finally:
-        onednn.enabled = was_enabled
-
-
 def _keep_indexing(remove_unused: Any, output: Any) -> None:
     def has_tensor_index(node: Any) -> bool:
         indices = (getattr(i, "meta", {}).get("example_value") for i in tree_leaves(node.args[1]))
@@ -192,56 +163,38 @@ def unused_indexing(wrap: Any) -> Any:
     return wrap(lambda x, at: (x[at], x + 1)[1])(torch.ones(3), torch.tensor([5]))
 
 
-def _warn_of_stale_item(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+def _read_anew(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
     if name == "item" and variable.dtype == torch.float64 and not may_break_graph():
         fake = variable.as_proxy().node.meta["example_value"]
-        if not fake.is_inference() and fake._version and notes("items", set[int]) & {id(fake)}:
-            tell(limit_here("a float64 scalar that was written to may not be read again"))
-        notes("items", set[int]).add(id(fake))
+        if not fake.is_inference() and fake._version:
+            copy = variable.call_method(translator, "clone", [], {})
+            return copy.call_method(translator, "item", [], {})
+    return None
 
 
 @construct(
     "With `fullgraph=True`, `item()` of a float64 scalar gives the value from before a write.",
-    Remedy.WARN,
-    before(TensorVariable, "call_method", _warn_of_stale_item),
+    Remedy.TRACE,
+    before(TensorVariable, "call_method", _read_anew),
 )
 def stale_items(wrap: Any) -> Any:
     run = wrap(lambda x, step: x * step.item() + step.add_(1).item(), fullgraph=True)
     return run(torch.ones(1), torch.tensor(0.5, dtype=torch.float64))
 
 
-# For each weight, the pieces of functions that cast it in a region which a graph break cut.
-_cast_by = WeakIdKeyDictionary()
-
-
-def _base_name(code: types.CodeType) -> tuple[str, str]:
-    """The same for a function and for the pieces in which Dynamo resumes it."""
-    return code.co_filename, re.sub(r"^.*?resume_in_|_at_\d+$", "", code.co_name)
-
-
-def _warn_of_second_cast(_: Any, output: Any, translator: Any, *args: Any, **kwargs: Any) -> None:
-    nodes, code = output.graph.nodes, output.root_tx.f_code
-    if not any(getattr(node.target, "__name__", "") == "_enter_autocast" for node in nodes):
-        return
-    if torch.is_autocast_enabled("cpu"):  # A region around the function keeps the casts.
-        return
-    blocks = (type(block.with_context).__name__ for block in translator.block_stack)
-    is_cut = "AutocastModeVariable" in blocks
-    for source in output.input_source_to_var if torch.is_grad_enabled() else ():
-        weight = value_at(source)
-        if isinstance(weight, Tensor) and weight.requires_grad and is_cached_by_autocast(weight):
-            pieces = _cast_by.setdefault(weight, set())
-            if any(piece is not code and _base_name(piece) == _base_name(code) for piece in pieces):
-                what = "a graph break ends the autocast region, so a weight is cast twice"
-                tell(limit_here(what, "Open the region outside the compiled function"))
-            pieces.update([code] * is_cut)
+def _refuse_cut_region(output: Any, translator: Any, *_: Any, **__: Any) -> None:
+    """Python opens the region instead, and the functions that it calls inside are compiled."""
+    regions = [type(block.with_context).__name__ for block in translator.block_stack]
+    is_cut = "AutocastModeVariable" in regions and torch.is_autocast_cache_enabled()
+    if is_cut and (torch.is_grad_enabled() or "GradModeVariable" in regions):
+        leave_frame_to_python("a graph break in a region of autocast")
 
 
 @construct(
     "A weight is used on both sides of a graph break, in an autocast region that the function "
     "opens. Dynamo closes the region at the break, so the gradient is summed in float32.",
-    Remedy.WARN,
-    after(OutputGraph, "compile_subgraph", _warn_of_second_cast),
+    Remedy.BREAK,
+    before(OutputGraph, "compile_subgraph", _refuse_cut_region),
 )
 def breaks_in_autocast(wrap: Any) -> Any:
     def twice(x: Any, weight: Any) -> Any:
@@ -252,3 +205,23 @@ def breaks_in_autocast(wrap: Any) -> Any:
 
     weight = torch.randn(9, 9, requires_grad=True)
     return torch.autograd.grad(wrap(twice)(torch.randn(9, 9), weight).sum(), weight)
+
+
+def _check_call(translator: Any, function: Any, *_: Any) -> None:
+    called = function_of(function)
+    if called is torch.get_autocast_dtype or called is torch.autocast:
+        guard(CallFunctionNoArgsSource(source_for(_autocast_dtype)), "ID_MATCH")
+    elif called is shape_as_tensor:
+        leave_to_python("`_shape_as_tensor`")
+
+
+@construct(
+    "The default dtype of autocast changes while it is off, or a shape is asked for as a tensor.",
+    Remedy.GUARD,
+    before(InstructionTranslatorBase, "call_function", _check_call),
+)
+def dtype_of_autocast(wrap: Any) -> Any:
+    run = wrap(lambda x: x.to(torch.get_autocast_dtype("cpu")))
+    run(torch.ones(2))
+    with torch.autocast("cpu", torch.float16, enabled=False):
+        return run(torch.ones(2))

@@ -28,6 +28,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
+    guard,
     guard_that,
     is_in_program,
     is_programs,
@@ -170,6 +171,14 @@ def rows_of_tensors(wrap: Any) -> Any:
     return torch.autograd.grad(wrap(lambda x: sum(row * -0.0 for row in x))(x), x)
 
 
+def _guard_method(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    real = value_at(variable.source) if callable(getattr(Tensor, name, None)) else None
+    if type(real) in (Tensor, nn.Parameter) and name in vars(real):
+        leave_to_python("a method that is set on one tensor")
+    elif type(real) in (Tensor, nn.Parameter):
+        guard(variable.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+
+
 def _guard_history(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
     if name not in _HISTORY or type(real := value_at(variable.source)) not in (
         Tensor,
@@ -190,8 +199,9 @@ def _guard_history(variable: Any, translator: Any, name: str, *_: Any, **__: Any
 
 
 @construct(
-    "The function asks whether an input is a leaf, is a view, or retains its gradient.",
+    "The function asks whether an input is a leaf, is a view, or has a method of its own.",
     Remedy.GUARD,
+    before(TensorVariable, GETATTR, _guard_method),
     before(TensorVariable, GETATTR, _guard_history),
 )
 def history_of_inputs(wrap: Any) -> Any:

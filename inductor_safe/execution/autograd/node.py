@@ -24,6 +24,7 @@ from inductor_safe.compat.core import (
     top_saved_tensors_default_hooks,
 )
 from inductor_safe.decisions import EagerGraph
+from inductor_safe.execution.autograd import idle_inputs
 from inductor_safe.execution.autograd.limits import AutogradLimits
 from inductor_safe.execution.autograd.output_hooks import OutputHooks
 from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, Repetition, Start
@@ -132,8 +133,6 @@ class TrainingSpecialization(Specialization):
         """It empties `saved` and `gradients`, so that each tensor is freed after its last use."""
         is_new = id(built) not in self._settled_programs
         outcome = self._inspect(saved, gradients) if is_new else None
-        lacks_some = is_new and any(gradient is None for gradient in gradients)
-        inputs = saved.start.inputs if lacks_some and saved.start else None
         operands = [*saved.others, *saved.tensors, *[g for g in gradients if g is not None]]
         saved.clear()
         gradients.clear()
@@ -146,8 +145,6 @@ class TrainingSpecialization(Specialization):
                 if outcome.instead is not None:  # An input's first edge carries all of it.
                     right = dict(outcome.instead)
                     return [right.pop(owner, None) for owner in self.edges]
-        if inputs:
-            self.limits.look_for_idle_inputs(inputs, self.plan.edges, addends)
         return [*addends, *[None] * len(self.cast_weights)]
 
     def _owners(self) -> list[tuple[int, torch.dtype]]:
@@ -209,9 +206,12 @@ class CompiledRegion(torch.autograd.Function):
     def backward(ctx: Any, arrived: list[Tensor | None]) -> Any:
         gradients = [arrived[root.result] for root in ctx.roots]
         arrived.clear()
-        if all(gradient is None for gradient in gradients):
-            return (None,) * (1 + len(ctx.next_functions))
-        return None, *_backward(ctx, gradients)
+        arrivals = [gradient is not None for gradient in gradients]
+        hooked = [] if all(arrivals) else ctx.saving.hooked_inputs()
+        addends = _backward(ctx, gradients) if any(arrivals) else [None] * len(ctx.next_functions)
+        if not all(arrivals):
+            idle_inputs.excuse(ctx.next_functions, addends, hooked)
+        return None, *addends
 
 
 def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:

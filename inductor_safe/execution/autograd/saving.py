@@ -95,6 +95,10 @@ class SavedByNode:
                 saved.tensors = [t.data if k in built.unread else t.unpack() for k, t in places]
         return True
 
+    def hooked_inputs(self) -> list[Tensor]:
+        inputs = self._saved.start.inputs if self._saved and self._saved.start else ()
+        return [value for value in inputs if getattr(value, "_backward_hooks", None)]
+
     def forget_recomputed(self) -> None:
         if self._recomputed_in is not None and self._freed is None:
             self._saved = None

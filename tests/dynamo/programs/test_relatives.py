@@ -8,7 +8,6 @@ A program may say how to `call` the function, how to `finish` a result, and how 
 import textwrap
 
 import pytest
-import torch
 
 from tests.dynamo.programs.harness import scenario
 from tests.dynamo.programs.relatives import (
@@ -56,9 +55,11 @@ NO_GRAPH = {
     *("text_of_a_new_object", "text_of_an_object_whose_list_was_written"),
     *("text_in_a_format_that_is_refused", "text_of_a_list_formatted_twice"),
     *("generator_replaced_after_a_break", "generator_started_and_dropped_after_a_break"),
+    *("returned_expression", "generator_in_with", "generator_dropped_by_generator", "nan_counted"),
+    *("generator_resumed_by_callee", "generator_kept_in_closure", "generator_kept_by_containers"),
+    *("generator_searched_by_builtin", "deleted_attribute_appears", "deleted_attribute_is_gone"),
+    *("nan_indexed", "generator_kept_in_global"),
 }
-if "2.14" <= torch.__version__ < "2.16":  # It misses the global that an inlined call has made.
-    NO_GRAPH.add("generator_kept_in_global")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,234 @@
+"""The native functions, methods and classes that Dynamo models faithfully, and for which arguments.
+
+A method's first argument is its object. Functions that are written in Python need no entry, since
+their bytecode passes the gate. `tests/dynamo/test_gate.py` compares each entry with CPython.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from inductor_safe.compat.dynamo import SymNodeVariable
+from inductor_safe.dynamo.gate.kinds import (
+    Kind,
+    Rule,
+    anything,
+    both,
+    each,
+    either,
+    is_comparable,
+    is_data,
+    kind_of,
+    leaves,
+    members,
+    takes,
+)
+from inductor_safe.dynamo.gate.texts import can_be_formatted, reads_no_attribute
+from inductor_safe.dynamo.guarding import is_plain, is_programs, type_of
+
+ANY, KNOWN, INT, NUMBER, SCALAR = Kind.ANY, Kind.KNOWN, Kind.INT, Kind.NUMBER, Kind.SCALAR
+TENSOR, OBJECT, CALLABLE, ITERABLE = Kind.TENSOR, Kind.OBJECT, Kind.CALLABLE, Kind.ITERABLE
+SEQUENCE, CONTAINER, STR, CONSTANT = Kind.SEQUENCE, Kind.CONTAINER, Kind.STR, Kind.CONSTANT
+FUNCTION = CALLABLE | OBJECT
+
+_data = each(is_data)
+_numbers = takes(rest=NUMBER | TENSOR)
+_comparable = each(is_comparable)
+
+
+def _has_object(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Its own method decides, and is traced."""
+    kinds = list(map(kind_of, args))
+    is_own = any(kind is OBJECT and members(a) is None for kind, a in zip(kinds, args, strict=True))
+    return is_own and Kind.OTHER not in kinds and kinds[0] is not STR
+
+
+def _is_flat(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo computes with copies of constants, so the result would share no list with them."""
+    parts = (members(args[0]) or ()) if len(args) == 1 else args
+    return not any(is_data(part) and not is_plain(part) for part in parts)
+
+
+def _adds_flat(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    parts = (*(members(args[0]) or ()), *args[1:]) if args else ()
+    return all(_is_flat([part], {}) for part in parts)
+
+
+def _has_one_type(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    is_symbolic = any(isinstance(arg.realize(), SymNodeVariable) for arg in args)
+    return not is_symbolic or len(set(map(kind_of, args)) - {TENSOR}) == 1
+
+
+def _differ_in_kind(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    kinds = set(map(kind_of, args))
+    return len(kinds) == 2 and Kind.OTHER not in kinds and not all(k in CONTAINER for k in kinds)
+
+
+def _has_true_type(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo has generators and closures in place of `itertools`' and `operator`'s classes."""
+    made = args[0].realize() if args else None
+    has_code = made is not None and not made.source and hasattr(type(made), "get_filename")
+    return not (has_code and "polyfills" in made.get_filename())  # type: ignore[union-attr]
+
+
+def _is_named(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and issubclass(type_of(args[0]), enum.Enum)
+
+
+def _is_given(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and args[0].source is not None
+
+
+def _is_new(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return bool(args) and args[0].source is None
+
+
+def _is_only_attributes(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo copies `__dict__`, and nothing else."""
+    cls = type_of(args[0])
+    own = {name for owner in cls.__mro__ if is_programs(owner) for name in vars(owner)}
+    has_members = issubclass(cls, list | dict | set | tuple) or bool(
+        getattr(cls, "__slots__", None)
+    )
+    controls = {"__getstate__", "__reduce__", "__getnewargs__", "__getnewargs_ex__"}
+    return not has_members and not own & controls
+
+
+def _is_sortable(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if not args or "key" in kwargs or members(args[0]) is None:
+        return True  # Dynamo sorts by keys that are constants, and refuses any other.
+    firsts = ((members(member) or [member])[0] for member in members(args[0]) or ())
+    return all(
+        kind_of(leaf) in SCALAR and is_comparable(leaf) for f in firsts for leaf in leaves(f)
+    )
+
+
+def _entries(names: str, rule: Rule, home: str = "") -> dict[str, Rule]:
+    return {f"{home}.{name}" if home else name: rule for name in names.split()}
+
+
+def _operators(names: str, rule: Rule) -> dict[str, Rule]:
+    in_place = " ".join(f"i{name.rstrip('_')}" for name in names.split())
+    return _entries(f"{names} {in_place}", either(rule, _has_object), "_operator")
+
+
+def _methods(cls: type, rule: Rule) -> dict[str, Rule]:
+    return _entries(" ".join(n for n in vars(cls) if not n.startswith("_")), rule, cls.__name__)
+
+
+_arithmetic = either(_numbers, _data, takes(TENSOR, KNOWN), takes(KNOWN, TENSOR))
+_of_sets = takes(Kind.SET | Kind.DICT, Kind.SET | Kind.DICT)
+_bitwise = either(both(_arithmetic, _has_one_type), _of_sets, takes(rest=CALLABLE | CONSTANT))
+_ordering = either(takes(rest=SCALAR | TENSOR), _comparable, _has_object)
+_subscript = takes(KNOWN, KNOWN, ANY)
+_one_iterable = takes(ITERABLE | CALLABLE)
+_lazy_function = takes(FUNCTION | CONSTANT, rest=ITERABLE)
+_ACCESS = "__getitem__ __setitem__ __delitem__"
+_INSPECTION = "__len__ __iter__ __new__"
+
+# Given only constants, these depend on nothing else and change nothing.
+PURE: dict[str, Rule] = {
+    **_entries("abs divmod pow", either(_arithmetic, _has_object)),
+    **_entries("int float", either(_numbers, _data)),
+    "bool": takes(KNOWN),
+    "round": either(takes(NUMBER, INT | CONSTANT, ndigits=INT | CONSTANT), _data),
+    **_entries("min max", both(takes(rest=KNOWN, key=FUNCTION, default=ANY), _is_flat)),
+    **_entries("repr ascii bin hex oct chr ord complex", _data),
+    "str": either(_data, takes(INT), _is_named),
+    "format": either(_data, takes(NUMBER, STR)),
+    "range": takes(INT, INT, INT),
+    **{f"math.{name}": _data for name in vars(math) if not name.startswith("_")},
+    **_entries(
+        "sqrt ceil floor trunc log2 isnan isinf isfinite", either(_data, takes(NUMBER)), "math"
+    ),
+    **_entries("log exp sin cos tanh pow", either(_data, takes(rest=NUMBER)), "math"),
+    "math.prod": either(_data, takes(SEQUENCE)),
+    **_methods(str, _data),
+    **_methods(int, _data),
+    **_methods(float, _data),
+    "str.format": both(reads_no_attribute, either(_data, can_be_formatted)),
+    "str.join": takes(STR, ITERABLE),
+    **_operators("sub", either(_arithmetic, _of_sets)),
+    **_operators("add", either(_arithmetic, takes(SEQUENCE | OBJECT, ITERABLE))),
+    **_operators("mul", either(_arithmetic, takes(SEQUENCE | STR, INT), takes(INT, SEQUENCE))),
+    **_operators("truediv floordiv pow matmul", _arithmetic),
+    **_operators("mod", either(_numbers, _data)),
+    **_operators("and_ or_ xor lshift rshift", _bitwise),
+    **_entries("neg pos invert abs index", either(_numbers, _data, _has_object), "_operator"),
+    **_entries("not_ truth", takes(KNOWN), "_operator"),
+    **_entries("lt le gt ge", _ordering, "_operator"),
+    **_entries("eq ne", either(_ordering, _differ_in_kind, takes(CALLABLE, CALLABLE)), "_operator"),
+}
+
+FAITHFUL: dict[str, Rule] = {
+    **PURE,
+    # Objects.
+    **_entries("isinstance type", both(takes(ANY, ANY), _has_true_type)),
+    **_entries("issubclass callable super object getattr hasattr setattr", anything),
+    **_entries("__init__ __new__ __getattribute__ __setattr__", anything, "object"),
+    **_entries("_operator.is_ _operator.is_not typing.cast functools.partial", anything),
+    **_entries("types.SimpleNamespace method BaseException.__init__", anything),
+    **_entries("id weakref.ReferenceType", _is_given),
+    **_entries("delattr object.__delattr__", both(takes(OBJECT, STR), _is_new)),
+    "vars": takes(OBJECT),
+    **_entries("get set reset", anything, "ContextVar"),
+    **_entries(
+        "match fullmatch search sub split findall", takes(OBJECT, rest=STR | INT), "Pattern"
+    ),
+    # Containers. `keys` has the gate for what they hash.
+    **_entries("list tuple set frozenset reversed iter all any", _one_iterable),
+    **_entries("dict collections.OrderedDict collections.defaultdict mappingproxy", anything),
+    "len": takes(KNOWN),
+    "slice": takes(KNOWN, KNOWN, KNOWN),
+    **_entries("getitem setitem delitem", _subscript, "_operator"),
+    **_entries("attrgetter itemgetter", _data, "operator"),
+    **_entries(f"append insert pop clear copy reverse {_INSPECTION}", anything, "list"),
+    **_entries(_ACCESS, _subscript, "list"),
+    **_entries("list.__init__ dict.__init__ OrderedDict.__init__", _is_new),
+    "list.extend": takes(KNOWN, ITERABLE),
+    "list.sort": both(takes(KNOWN, key=FUNCTION | CONSTANT, reverse=NUMBER), _is_sortable),
+    "sorted": both(takes(ITERABLE, key=FUNCTION | CONSTANT, reverse=NUMBER), _is_sortable),
+    **_entries("list.index list.count list.remove tuple.index tuple.count", _data),
+    **_entries(f"__getitem__ {_INSPECTION}", anything, "tuple"),
+    **{
+        f"{cls}.{name}": anything
+        for cls in ("dict", "OrderedDict")
+        for name in f"get keys values items pop popitem setdefault update copy clear fromkeys "
+        f"__contains__ {_ACCESS} {_INSPECTION}".split()
+    },
+    "OrderedDict.move_to_end": anything,
+    **_entries("get keys values items", anything, "mappingproxy"),
+    **_entries("set.__contains__ frozenset.__contains__", anything),
+    **_methods(set, takes(KNOWN, rest=Kind.SET | SEQUENCE)),
+    **_methods(frozenset, takes(KNOWN, rest=Kind.SET | SEQUENCE)),
+    **_entries("add discard remove", takes(KNOWN, KNOWN), "set"),
+    "set.update": both(takes(KNOWN, CONTAINER | Kind.ITERATOR), lambda args, _: len(args) == 2),
+    # Iterators. `iterators` has the gate for those that outlive a graph.
+    "next": takes(Kind.ITERATOR | OBJECT, ANY),
+    "sum": both(takes(ITERABLE, NUMBER | TENSOR | SEQUENCE, start=NUMBER | TENSOR), _adds_flat),
+    "zip": takes(rest=ITERABLE, strict=Kind.BOOL),
+    "enumerate": takes(ITERABLE, INT, start=INT),
+    **_entries("map filter itertools.starmap", _lazy_function),
+    "_functools.reduce": takes(FUNCTION, ITERABLE, ANY),
+    **_entries("chain pairwise cycle", takes(rest=ITERABLE), "itertools"),
+    "chain.from_iterable": takes(ITERABLE),
+    "itertools.product": takes(rest=ITERABLE, repeat=INT),
+    "itertools.zip_longest": takes(rest=ITERABLE, fillvalue=ANY),
+    "itertools.accumulate": takes(ITERABLE, FUNCTION, initial=KNOWN),
+    **_entries(
+        "islice combinations permutations", takes(ITERABLE, rest=INT | CONSTANT), "itertools"
+    ),
+    "itertools.repeat": takes(ANY, INT),
+    "itertools.count": takes(INT, INT),
+    **_entries("send throw close __next__", anything, "generator"),
+}
+# The standard library and torch use these in ways that their flaws do not reach: `copy` keeps ids
+# only as keys, for example.
+FAITHFUL_IN_LIBRARIES: dict[str, Rule] = {
+    **_entries("id hash sys.getrecursionlimit sys.exc_info weakref.ReferenceType", anything),
+    **_entries("collections.deque deque.append deque.pop deque.popleft deque.extend", anything),
+    "object.__reduce_ex__": _is_only_attributes,
+}

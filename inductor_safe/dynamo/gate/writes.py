@@ -1,0 +1,96 @@
+"""Which writes Dynamo may put off until after the graph, and which keys it may hash."""
+
+from __future__ import annotations
+
+import enum
+import types
+from typing import Any
+
+import torch
+
+from inductor_safe.compat.dynamo import (
+    HashableTracker,
+    PythonModuleVariable,
+    SetVariable,
+    SideEffects,
+)
+from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.gate.kinds import Kind, kind_of, leaves
+from inductor_safe.dynamo.guarding import defines, is_plain, type_of
+from inductor_safe.dynamo.patching import before, our_translator
+from inductor_safe.dynamo.remedies import leave_to_python
+
+# The names of Dynamo's models of a closure's variable and of a global.
+_VARIABLES = ("CellVariable", "NewGlobalVariable")
+
+
+def _is_faithful(owner: Any, value: Any) -> bool:
+    if type(owner).__name__ in _VARIABLES:
+        return True
+    if type(value).__name__ == "DeletedVariable":  # No guard says that it was there before.
+        return not owner.source and kind_of(owner) is Kind.OBJECT
+    if isinstance(owner, PythonModuleVariable):
+        # Torch's modules hold settings, and the function's own globals have a model already.
+        is_own = vars(owner.value) is our_translator.get().f_globals
+        return not is_own and not owner.value.__name__.startswith("torch.backends")
+    return not owner.source or type_of(owner) is not types.FunctionType
+
+
+def _check_write(effects: Any, owner: Any, name: str, value: Any, *_: Any, **__: Any) -> None:
+    if not _is_faithful(owner.realize(), value):
+        home = owner.value if isinstance(owner, PythonModuleVariable) else type_of(owner)
+        leave_to_python(f"a change to `{home.__name__}.{name}`")
+
+
+def _check_change(effects: Any, container: Any) -> None:
+    if isinstance(container, SetVariable) and container.source:
+        leave_to_python("a change to a set, which Dynamo would build anew in another order")
+
+
+@construct(
+    "A given set is changed, or an attribute is deleted, or set on a function or on some modules.",
+    Remedy.BREAK,
+    before(SideEffects, "store_attr", _check_write),
+    before(SideEffects, "mutation", _check_change),
+)
+def unlisted_writes(wrap: Any) -> Any:
+    def borrow(x: Any, owner: Any) -> Any:
+        owner.gain = 2
+        del owner.gain
+        return x + 1
+
+    run, owner = wrap(borrow), type("Owner", (), {"__module__": __name__})()
+    run(torch.ones(2), owner)
+    owner.gain = 3
+    return run(torch.ones(2), owner), hasattr(owner, "gain")
+
+
+def _is_hashed_faithfully(part: Any) -> bool:
+    kind, cls = kind_of(part), type_of(part)
+    if kind is Kind.OBJECT and not issubclass(cls, enum.Enum):
+        return cls.__hash__ is not None and not defines(cls, "__eq__")
+    if kind is Kind.FLOAT:
+        return is_plain(part)
+    if kind is Kind.SEQUENCE:
+        return cls in (range, torch.Size)
+    return kind is not Kind.OTHER or issubclass(cls, BaseException)
+
+
+def _check_key(tracker: Any, key: Any) -> None:
+    # Dynamo hashes the keys of a dict that it is given without a look at them, and guards them.
+    if key.is_realized() or not key.is_hashable_lazy():
+        is_frozen = issubclass(type_of(key), tuple | frozenset) and not defines(
+            type_of(key), "__eq__"
+        )
+        if not all(map(_is_hashed_faithfully, leaves(key) if is_frozen else [key.realize()])):
+            leave_to_python(f"a key that is a `{type_of(key).__name__}`")
+
+
+@construct(
+    "A key of a dict or a set is NaN, a text that changes, or an object with its own `__eq__`.",
+    Remedy.BREAK,
+    before(HashableTracker, "__init__", _check_key),
+)
+def unlisted_keys(wrap: Any) -> Any:
+    run = wrap(lambda x, n: (x + 1, {f"{n}": 1}.get("2")))
+    return [run(torch.ones(1), n) for n in (4, 3, 2)]

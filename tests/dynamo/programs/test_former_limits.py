@@ -1,0 +1,125 @@
+"""Ordinary programs at the edges of autograd, NumPy and torch.compile's own wrappers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.dynamo.programs.harness import scenario
+
+
+@scenario()
+def test_autocast_across_a_log_line(wrap):
+    def step(model, first, second):
+        with torch.autocast("cpu", torch.bfloat16):
+            one = model(first)
+            log.append(one.float().mean().item())
+            return (one.float() - model(second).float()).square().mean()
+
+    model, log = nn.Sequential(nn.Linear(16, 16)), []
+    model.forward = wrap(model.forward)
+    wrap(step)(model, torch.randn(8, 16), torch.randn(8, 16)).backward()
+    return model[0].weight.grad, log
+
+
+@scenario()
+def test_nothing_before_an_unused_head_is_run(wrap):
+    class Logged(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, gain: x * gain)
+        backward = staticmethod(lambda ctx, gradient: (log.append("function") or gradient, None))
+
+    log, heads = [], wrap(lambda a, b, c: (a.sin(), b.cos() * c))
+    a, b, c = (torch.randn(3, requires_grad=True) for _ in range(3))
+    for used in (0, 1, 0):
+        hidden = Logged.apply(b, 2)
+        outputs = heads(a, hidden, c)
+        hooks = [t.register_hook(lambda g: log.append(g.clamp(-1, 1))) for t in (a, b, c, hidden)]
+        outputs[used].sum().backward()
+        log.append([t.grad is None for t in (a, b, c)])
+        for hook in hooks:
+            hook.remove()
+    return log, a.grad, b.grad, c.grad
+
+
+@scenario()
+def test_a_view_that_is_taken_without_gradients(wrap):
+    def run(x):
+        hidden = x.exp()
+        with torch.no_grad():
+            views = hidden.view(-1), x.T
+        return hidden.sum(), *views
+
+    x = torch.randn(2, 3, requires_grad=True)
+    outputs = wrap(run)(x)
+    sum(output.sum() for output in outputs).backward()
+    return [output.requires_grad for output in outputs], x.grad
+
+
+@scenario()
+def test_a_copy_of_a_model_with_a_compiled_method(wrap):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
+    model.forward = wrap(model.forward)
+    average = copy.deepcopy(model)
+    nn.init.zeros_(average[0].weight)
+    return model(x), average(x), wrap(lambda x: average(x) + 1)(x)
+
+
+@scenario()
+def test_a_method_that_is_put_on_one_tensor(wrap):
+    run, x = wrap(lambda x: x.sin() + 1), torch.ones(2)
+    first = run(x)
+    x.sin = x.cos
+    return first, run(x)
+
+
+@scenario(fullgraph=True)
+def test_numbers_that_are_read_from_tensors(wrap):
+    def run(x, step):
+        gain = step.item() + step.add_(1).item()
+        return nn.functional.leaky_relu(norm(x), gain) * gain
+
+    norm, step = nn.BatchNorm1d(3, momentum=None), torch.tensor(0.5, dtype=torch.float64)
+    results = [wrap(run)(torch.randn(4, 3), step) for _ in range(3)]
+    choose = wrap(lambda x, level: x + 1 if level.item() > 2 else x * 3)
+    return results, norm.running_var, [choose(torch.ones(1), torch.tensor(n)) for n in (1, 5, 2)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_numpy_scalars_need_no_graph_break(dtype, caplog):
+    @scenario(fullgraph=True)
+    def test(wrap):
+        def run(x, rate, half, count):
+            fixed = -np.log(1e4) / np.sqrt(x.shape[-1]) * np.prod(x.shape)
+            both = [(x * n, n * x, n - x, n / x, x**n, n < x) for n in (rate, half, count, fixed)]
+            return both, x.clamp(max=rate), x[count - 1], fixed, half * 2, 1 if count else 0
+
+        compiled, x = wrap(run), (torch.rand(9) * 9 + 1).to(dtype)
+        return [compiled(x, np.float64(n / 7), np.float32(0.1), np.int64(2)) for n in range(1, 12)]
+
+    test(caplog)
+
+
+@scenario()
+def test_numpy_arrays_are_pythons(wrap):
+    def run(x, image, done):
+        image /= 255
+        return torch.from_numpy(image) * 2 + x / image.shape[0] * any(done), image
+
+    compiled = wrap(run)
+    images = [np.full(n, 255, np.float32) for n in (3, 1)]
+    return [compiled(torch.ones(3), image, image > 255 * (len(image) > 1))[0] for image in images]
+
+
+@scenario(dynamic=True)
+def test_an_op_whose_fake_kernel_refuses(wrap):
+    def experts(x, weights, offsets):
+        return torch._grouped_mm(x * 2, weights.transpose(1, 2), offs=offsets).relu()
+
+    run, weights = wrap(experts, fullgraph=True), torch.randn(2, 24, 32, requires_grad=True)
+    results = []
+    for rows in (16, 21):
+        results.append(run(torch.randn(rows, 32), weights, torch.tensor([6, rows]).int()))
+        results[-1].backward(torch.randn(rows, 24))
+    return results, weights.grad
