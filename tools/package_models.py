@@ -23,7 +23,7 @@ MODELS = {
     "distilgpt2": ("AutoModelForCausalLM", "distilbert/distilgpt2", {"use_cache": False}),
     "resnet": ("AutoModelForImageClassification", "microsoft/resnet-50", {}),
 }
-BATCHES = (1, 2, 5)
+BATCHES = (1, 3, 5)  # the example has the second
 
 _SLIM_PROCESS = """
 import json, statistics, sys, time, torch
@@ -35,6 +35,11 @@ names, answers = torch.load(sys.argv[1] + ".answers")
 for inputs, expected in answers:
     bits = [x.contiguous().view(torch.int32) for x in (package(*inputs), expected)]
     row, times = {"batch": len(expected), "exact": torch.equal(*bits)}, ([], [])
+    with torch.profiler.profile() as profile:
+        package(*inputs)
+    called = {event.name for event in profile.events()}
+    row["fused"] = not called & {"aten::layer_norm", "aten::batch_norm"}
+    row["tuned"] = not called & {"aten::addmm", "aten::convolution"}
     for _ in range(int(sys.argv[2])):
         for side, taken in zip((eager, package), times):
             start = time.perf_counter()

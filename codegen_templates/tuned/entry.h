@@ -1,7 +1,7 @@
-// The plain C entry of a microkernel, and the launch that says how to call it on given tensors.
+// The plain C entry of a microkernel.
 #pragma once
 
-#include "runtime/threads.h"
+#include <stdint.h>
 
 namespace safe::tuned {
 
@@ -17,7 +17,8 @@ struct Call {
   const void* operands[most_operands];
   void* results[most_results];
   const void* packed;  // what the microkernel's `pack` made of the weights
-  Worker* epilogue;    // a fused kernel that writes over ranges of the first result, or null
+  // A fused kernel that writes over the range [first, last) of the first result, or null.
+  bool (*epilogue)(const void* closure, int64_t first, int64_t last);
   const void* closure;
 };
 

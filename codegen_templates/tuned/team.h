@@ -3,6 +3,7 @@
 // A result's bits do not depend on which thread computes it, so any team gives the same answer.
 #pragma once
 
+#include "runtime/threads.h"
 #include "tuned/entry.h"
 #include "tuned/results.h"
 

@@ -9,7 +9,7 @@ namespace safe::tuned {
 // Whether an order gives `expected` for `count` sums, of which each has its own terms and bias.
 // `left` and `right` hold them term by term, and `count` is a multiple of any vector's width.
 template <class T>
-int gives(const Order* order, const float* left, const float* right, const float* bias,
+int64_t gives(const Order* order, const float* left, const float* right, const float* bias,
           const float* expected, int64_t count) {
   for (int64_t at = 0; at < count; at += lanes) {
     Floats stack[deepest_stack + 1], *top = stack - 1;
@@ -29,7 +29,7 @@ int gives(const Order* order, const float* left, const float* right, const float
 
 // Drops memory from every cache, so that a timing finds weights where a model does. The threads
 // share the work, since idle ones fall asleep and are slow to wake.
-inline int evict(const char* start, int64_t bytes) {
+inline int64_t evict(const char* start, int64_t bytes) {
   return in_shares(bytes, divide_up(bytes, thread_count()), [start](int64_t first, int64_t last) {
 #if defined(__x86_64__)
     for (int64_t at = first; at < last; at += 64) __builtin_ia32_clflush(start + at);

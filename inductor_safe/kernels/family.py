@@ -120,6 +120,11 @@ class Problem(abc.ABC):
         return self.work * room_to_grow >= self.least_work or larger >= self.least_elements
 
     @property
+    def adds_zeros(self) -> bool:
+        """Whether ordinary results may be in doubt until eager's zeros are known."""
+        return False
+
+    @property
     def probe_calls(self) -> int:
         """How often ATen and the microkernel run to confirm an order."""
         return 1

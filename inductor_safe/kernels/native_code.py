@@ -56,9 +56,9 @@ def family_source(family: str, dtype: torch.dtype) -> _Exports:
 
 
 def support_source() -> _Exports:
-    functions = [*(f"as_python_function<{name}>" for name in _PYTHON), "evict"]
+    functions = [*(f"as_python_function<{name}>" for name in _PYTHON), "evict", "machine_digest"]
     functions += [f"gives<{CPP_TYPES[dtype]}>" for dtype in FLOATS]
-    return _exports("tuning", ["tuned/trials.h"], functions)
+    return _exports("tuning", ["tuned/trials.h", "tuned/machine.h"], functions)
 
 
 def _address(source: _Exports, function: str) -> int:
@@ -84,8 +84,8 @@ def packer(kernel: Microkernel, dtype: torch.dtype) -> Callable[..., int]:
 
 @functools.cache
 def support(function: str, arguments: int) -> Callable[..., int]:
-    """A function of tuned/trials.h."""
-    return _c_function(_address(support_source(), function), ctypes.c_int, arguments)
+    """A function of tuned/trials.h or tuned/machine.h."""
+    return _c_function(_address(support_source(), function), ctypes.c_int64, arguments)
 
 
 @functools.cache

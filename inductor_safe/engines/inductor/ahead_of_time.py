@@ -9,11 +9,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from inductor_safe.compat.core import tree_flatten
 from inductor_safe.compat.inductor import AotCodeCompiler, V, ir
 from inductor_safe.decisions import AtenCall, CompiledGraph, FusedKernel, Op
 from inductor_safe.engines.inductor import SELF_CHECK, build
+from inductor_safe.engines.inductor.aten_kernels import Embedded
 from inductor_safe.engines.inductor.boxed import boxed, condition_text
 from inductor_safe.engines.inductor.buffers import Value, contiguous, fixed
+from inductor_safe.engines.inductor.embedding import EmbeddedPlans
 from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
@@ -41,6 +44,7 @@ class PackageWrapper(CppWrapper):
         move = f"safe::move_constants(*constants_, {{{_PLACES}}})"
         self.prefix.writeline(f"[[maybe_unused]] static const bool are_moved = {move};")
         self.prefix.writeline(f"const bool constants_fit = {_CONSTANTS_FIT};")
+        self.prefix.writeline("[[maybe_unused]] const bool is_tuned = is_as_tuned();")
         self.prefix.writeline("try {")
         super()._write_input_preamble()
 
@@ -73,11 +77,12 @@ class PackageLowering(SegmentLowering):
         result_count: int,
     ) -> None:
         self.recorded, self.examples, self.state = module, examples, state
+        self._plans, self._tuned = EmbeddedPlans(), set[Node]()
         self.result_count, self.constant_numbers = result_count, dict[str, int]()
         empty = Graph()
         empty.output(())
         self.whole, selection = select(module.graph if module else empty, SELF_CHECK.variants)
-        steps = cut(self.whole, selection)
+        steps = cut(self.whole, selection, inside=selection.tuned)
         segments = [step for step in steps if isinstance(step, GraphSegment)]
         if segments and len(steps) > 1:
             between = next((step for step in steps if isinstance(step, Node)), None)
@@ -126,13 +131,26 @@ class PackageLowering(SegmentLowering):
             raise NotOneSegment("an output is empty, or of a dtype that kernels do not take")
         return [self.argument(node) if node else ir.NoneAsConstantBuffer() for node in results]
 
+    def embedded(self, node: Node) -> Embedded | None:
+        if (call := self.selection.tuned.get(node)) is None:
+            return None
+        state = zip(self._placeholders[len(self.examples) :], self.state.values(), strict=True)
+        shifts = {constant: tensor.data_ptr() for constant, tensor in state}
+        if (name := self._plans.name_of(call.as_traced(self.tensors, shifts))) is None:
+            return None
+        self._tuned.add(node)
+        leaves = tree_flatten((node.args, dict(node.kwargs)))[0]
+        return Embedded(name, [leaves.index(x) if x else None for x in call.operands])
+
     def new_wrapper(self) -> Any:
         return PackageWrapper()
 
     def decisions(self) -> CompiledGraph:
         kernels = (FusedKernel(name, tuple(map(Op.of, ops))) for name, ops in self.kernels)
-        calls = (AtenCall(Op.of(node), why) for node, why in self.selection.reasons.items())
-        return CompiledGraph("inference", tuple(kernels), tuple(calls))
+        reasons = self.selection.reasons.items()
+        calls = (AtenCall(Op.of(node), why) for node, why in reasons if node not in self._tuned)
+        tuned = tuple(map(Op.of, sorted(self._tuned)))
+        return CompiledGraph("inference", tuple(kernels), tuple(calls), tuned)
 
     def _when_kernels_apply(self) -> str:
         if not self.has_kernels:
@@ -179,7 +197,9 @@ class PackageLowering(SegmentLowering):
             wrapper = wrapper.replace(_PLACES, ", ".join(places))
             wrapper = wrapper.replace(_CONSTANTS_FIT, self._constants_fit())
             wrapper = wrapper.replace(_CONDITIONS, self._when_kernels_apply())
-            wrapper = wrapper.replace(_EXPORTED_CALLS, exported_calls(self.constant_numbers))
+            calls = exported_calls(self.constant_numbers) + self._plans.for_wrapper()
+            wrapper = wrapper.replace(_EXPORTED_CALLS, calls)
+            kernels += self._plans.for_kernels()
             # The machine that runs a package may have other threads than the one that built it.
             kernels = re.sub(r"(#pragma omp parallel) num_threads\(\d+\)", r"\1", kernels)
             build.announce(f"{wrapper}\n{kernels}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -16,15 +16,33 @@ from inductor_safe.engines.python_wrapper import TAKE_OUT
 from inductor_safe.selection.tensors import schema_of
 
 
+class Embedded(NamedTuple):
+    """A plan that a package tries before ATen."""
+
+    name: str
+    operands: Sequence[int | None]  # the place of each among the call's flattened arguments
+
+
 class AtenKernel(ir.FallbackKernel):
     """In C++ it goes through the op's C shim if that is faithful, and else to the dispatcher."""
 
+    embedded: Embedded | None = None
+
     def codegen(self, wrapper: Any) -> None:
         args, kwargs = self.unflatten_args(self.inputs, self.constant_args)
-        if not V.graph.cpp_wrapper or _fits_a_shim(self.op_overload, args, kwargs):
+        is_plain = not self.embedded and _fits_a_shim(self.op_overload, args, kwargs)
+        if not V.graph.cpp_wrapper or is_plain:
             return super().codegen(wrapper)
         call = boxed_call(self.op_overload, args, kwargs, wrapper.boxed_argument)
-        wrapper.writeline(f"const auto {self.get_name()} = {call};")
+        if self.embedded:
+            leaves = tree_flatten((args, kwargs))[0]
+            places = self.embedded.operands
+            given = ("nullptr" if k is None else wrapper.boxed_argument(leaves[k]) for k in places)
+            ours = f"{self.embedded.name}.run({self.get_name()}, {{{', '.join(given)}}})"
+            wrapper.writeline(f"safe::Results {self.get_name()};")
+            wrapper.writeline(f"if (!(is_tuned && {ours})) safe::take({self.get_name()}, {call});")
+        else:
+            wrapper.writeline(f"const auto {self.get_name()} = {call};")
         for k, output in enumerate(self.outputs):
             if output is not None:
                 handle = f"safe::handle_of({self.get_name()}, {k})"
@@ -47,13 +65,15 @@ def _fits_a_shim(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return all(str(result.type) == "Tensor" for result in schema.returns)
 
 
-def call_aten(node: Node, args: Any, kwargs: Any, layouts: Sequence[Any]) -> list[Any]:
+def call_aten(
+    node: Node, args: Any, kwargs: Any, layouts: Sequence[Any], embedded: Embedded | None
+) -> list[Any]:
     """The buffer of each result that has a layout. Unlike Inductor, this trusts the trace."""
     op: Any = node.target
     is_single = torch.is_tensor(node.meta.get("val"))
     is_plain = not kwargs and is_single and layouts[0].dtype.is_floating_point
     # So Inductor can plan their memory. Their C shims come only in this form.
-    if op in TAKE_OUT and is_plain and layouts[0].is_contiguous():
+    if op in TAKE_OUT and is_plain and layouts[0].is_contiguous() and not embedded:
         name = op.overloadpacket.__name__
         scales = {"beta": 1, "alpha": 1} if len(args) == 3 else {}
         return [
@@ -81,6 +101,7 @@ def call_aten(node: Node, args: Any, kwargs: Any, layouts: Sequence[Any]) -> lis
         unflatten,
         dict(kwargs),
     )
+    kernel.embedded = embedded
     kernel.outputs = [
         layout and ir.MultiOutput(layout, kernel, [] if is_single else [(list, k)])
         for k, layout in enumerate(layouts)

@@ -21,7 +21,7 @@ from inductor_safe.compat.inductor import (
     ir,
 )
 from inductor_safe.compat.stock import inductor_config
-from inductor_safe.engines.inductor.aten_kernels import call_aten
+from inductor_safe.engines.inductor.aten_kernels import Embedded, call_aten
 from inductor_safe.engines.inductor.buffers import CPU, Value, ValueAtRead, contiguous, fixed
 from inductor_safe.engines.inductor.elements import Element, axes_of
 from inductor_safe.engines.inductor.scheduling import ExactScheduler
@@ -168,11 +168,18 @@ class SegmentLowering(GraphLowering):
         results = self.results_of(node)
         for k, result in results:
             layouts[k] = fixed(self.tensors.known_layout(result))
-        buffers = call_aten(node, *map_arg((node.args, node.kwargs), self.argument), layouts)
+        embedded = self.embedded(node)
+        if embedded and all(k == 0 for k, _ in results):  # it makes no unused result
+            layouts[1:] = [None] * len(layouts[1:])
+        args, kwargs = map_arg((node.args, node.kwargs), self.argument)
+        buffers = call_aten(node, args, kwargs, layouts, embedded)
         for k, result in results:
             self.values[result.name] = Value.in_buffer(
                 buffers[k], self.tensors.known_layout(result)
             )
+
+    def embedded(self, node: Node) -> Embedded | None:
+        return None
 
     def traced_layout(self, value: Any) -> Any:
         if value is None:

@@ -116,13 +116,13 @@ class GraphSegment:
 
 
 def cut(
-    graph: Graph, selection: Selection, apart: Container[Node] = ()
+    graph: Graph, selection: Selection, *, apart: Container[Node] = (), inside: Container[Node] = ()
 ) -> list[GraphSegment | Node]:
     """The steps of a program, without its inputs, its output and what is made on demand.
 
-    The calls that are to stay `apart` are in no segment.
+    The calls that are to stay `apart` are in no segment, and those `inside` are worth one.
     """
-    cutter = _Cutter(selection)
+    cutter = _Cutter(selection, inside)
     for node in graph.nodes:
         if node in apart:
             cutter.close()
@@ -134,8 +134,8 @@ def cut(
 
 
 class _Cutter:
-    def __init__(self, selection: Selection) -> None:
-        self.selection, self.tensors = selection, selection.tensors
+    def __init__(self, selection: Selection, tuned: Container[Node]) -> None:
+        self.selection, self.tensors, self._tuned = selection, selection.tensors, tuned
         self.steps: list[GraphSegment | Node] = []
         self._open: dict[Node, None] = {}
         self._up_to_last_risk = 0  # how many of the open nodes it takes to cover all that may fail
@@ -144,7 +144,7 @@ class _Cutter:
     def close(self, count: int | None = None) -> None:
         nodes = list(self._open)
         closed = nodes[:count]
-        if any(node in self.selection.choices for node in closed):
+        if any(node in self.selection.choices or node in self._tuned for node in closed):
             self.steps.append(GraphSegment(self.selection, closed))
         else:
             self.steps += closed

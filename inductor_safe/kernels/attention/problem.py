@@ -166,6 +166,10 @@ class Attention(Problem):
         return trial.AttentionTrial(self, known_orders)
 
     @property
+    def adds_zeros(self) -> bool:
+        return self.operands[3] is not None
+
+    @property
     def probe_calls(self) -> int:
         return math.ceil(12 / (self.first.numel // self.width))
 

@@ -121,6 +121,10 @@ class Convolution(SumsOfProducts):
         return min(self.second.sizes[0], pixels, order_probes.SIGNED_LINES)
 
     @property
+    def adds_zeros(self) -> bool:
+        return any(self.options.padding) or self.channels == 1
+
+    @property
     def witness(self) -> Rectangle:
         """A corner is mostly padding."""
         middle = 0
