@@ -28,6 +28,7 @@ BATCHES = (1, 3, 5)  # the example has the second
 _SLIM_PROCESS = """
 import json, statistics, sys, time, torch
 sys.modules["inductor_safe"] = None
+torch.set_num_threads(torch.get_num_threads())
 loader = torch._C._aoti.AOTIModelPackageLoader(sys.argv[1] + ".pt2", "model", False, 1, -1)
 package = lambda *inputs: loader.run(list(inputs))[0]
 eager = torch.load(sys.argv[1] + ".eager", weights_only=False) if sys.argv[2] != "0" else None
@@ -72,6 +73,7 @@ def inputs_for(name: str, batch: int) -> tuple[torch.Tensor, ...]:
 def build(name: str, folder: Path, **overrides: Any) -> None:
     import transformers
 
+    torch.set_num_threads(torch.get_num_threads())  # as the server does; plans hold only then
     kind, source, options = MODELS[name]
     loaded = getattr(transformers, kind).from_pretrained(source, **options, **overrides)
     names = ("pixel_values",) if name == "resnet" else ("input_ids", "attention_mask")

@@ -14,6 +14,17 @@
 
 #include "inductor/dispatcher_calls.h"
 
+#ifdef __linux__
+// torch copies a package's constants into memory from `malloc`, which may start anywhere in a cache
+// line, and MKL's order of additions follows a weight's address. Being hidden, this stands in for
+// `malloc` inside the package alone.
+__attribute__((visibility("hidden"), used)) void* at_a_cache_line(size_t bytes) asm("malloc");
+void* at_a_cache_line(size_t bytes) {
+  void* memory = nullptr;
+  return posix_memalign(&memory, 64, bytes) ? nullptr : memory;
+}
+#endif
+
 namespace safe {
 
 using Constants = std::vector<torch::aot_inductor::ConstantHandle>;

@@ -19,6 +19,7 @@ pytestmark = needs_avx2
 def built(tmp_path_factory):
     folder, model, x = tmp_path_factory.mktemp("tuned"), Residual(), torch.randn(2, 16, 16, 18)
     exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    torch.set_num_threads(torch.get_num_threads())  # which ends MKL's dynamic threading for good
     with pytest.MonkeyPatch.context() as monkeypatch:
         let_ours_win(monkeypatch, folder)
         path = inductor_safe.aoti_compile_and_package(exported, package_path=folder / "model.pt2")
@@ -43,6 +44,12 @@ def test_plans_run_only_for_what_they_were_confirmed_for(built):
     with threads(torch.get_num_threads() + 1):
         assert len(atens_calls(package, model, x)) == 3
     assert len(atens_calls(package, model, x / 0)) == 3
+
+
+def test_constants_keep_their_place_in_a_cache_line_in_every_load(built):
+    path, model, x = built
+    packages = [inductor_safe.aoti_load_package(path) for _ in range(6)]
+    assert not any(atens_calls(package, model, x) for package in packages)
 
 
 def test_plans_stay_out_where_a_library_may_choose_otherwise(built, monkeypatch):
