@@ -49,7 +49,7 @@ def by_length(x):
 
 def with_breaks(x):
     y = by_length(x.sin())
-    print(end="")
+    torch._dynamo.graph_break()
     return y.cos()
 
 
@@ -58,7 +58,7 @@ def test_each_graph_break_is_listed_once_with_its_line_and_a_way_round():
     places = [(one.is_ours, one.source.line) for one in found.graph_breaks]
     assert places == [
         (True, line_of(by_length, "_shape_as")),
-        (False, line_of(with_breaks, "print")),
+        (False, line_of(with_breaks, "graph_break()")),
     ]
     assert "2 graph breaks:\n  inductor_safe leaves" in str(found)
     assert all(one.way_round in str(found) for one in found.graph_breaks)

@@ -131,6 +131,14 @@ __attribute__((noinline)) inline AtenTensorHandle output_of(const Results& resul
   return handle.release();
 }
 
+// ATen has made a call at which the kernels failed. If they did not decline it, the fault is ours.
+inline void warn_unless_declined(const std::string& failure) {
+  for (const char* expected : {"kernel declined the call", "expected size", "stride", "bounds"}) {
+    if (failure.empty() || failure.find(expected) != std::string::npos) return;
+  }
+  TORCH_WARN_ONCE("inductor_safe's kernels failed where ATen does not: ", failure);
+}
+
 // Python's arithmetic on sizes.
 template <class A, class B>
 auto floor_divided(A a, B b) {

@@ -247,3 +247,7 @@ def pass_top_through(codegen: Any, function: str, sources: list[Any]) -> None:
     codegen.extend_output(
         [*create_call_function(1 + len(sources), False), codegen.create_delete(top)]
     )
+
+
+def has_default_stance() -> bool:
+    return eval_frame._stance.stance == "default" and eval_frame._stance.backend is None

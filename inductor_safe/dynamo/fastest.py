@@ -18,7 +18,12 @@ import torch
 from torch import Tensor
 
 from inductor_safe.compat.core import get_sequence_nr, top_saved_tensors_default_hooks
-from inductor_safe.compat.dynamo import DynamoContext, eval_frame, get_eval_frame_callback
+from inductor_safe.compat.dynamo import (
+    DynamoContext,
+    eval_frame,
+    get_eval_frame_callback,
+    has_default_stance,
+)
 from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.decisions import SLOWER, Cause
 from inductor_safe.dynamo.patching import always, wrappers_of_ours
@@ -90,9 +95,9 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
     eager, races, announced = eval_frame.innermost_fn(function), dict[int, Race](), list[bool]()
 
     def try_one(race: Race, size: int, args: Any, kwargs: Any) -> Any:
-        if race.countdown == 0 and not may_choose(**arguments_of(context.callback)):
+        if not may_choose(**arguments_of(context.callback)):
             race.stay_compiled()
-        if race.countdown > 0 or profiler_enabled():
+        if race.countdown > 0 or profiler_enabled() or not has_default_stance():
             return compiled(*args, **kwargs)
         is_eager, nodes, start = race.wants_eager(size), get_sequence_nr(), time.perf_counter()
         result = (eager if is_eager else compiled)(*args, **kwargs)

@@ -65,6 +65,8 @@ class Job(Generic[T]):
                     show(f"{self.title}: {self.stage}" if self.stage else self.title)
             self._thread.join()
         except BaseException as error:
+            if isinstance(error, RuntimeError) and self._thread.ident is None:
+                raise  # The system has refused a thread.
             self.is_cancelled = not isinstance(error, Exception | interruptions.Interrupted)
             # A trace that ran on would later put back settings that all threads share.
             while self._thread.is_alive() and (self.is_cancelled or not self.may_run_alone):

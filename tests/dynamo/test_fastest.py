@@ -83,6 +83,13 @@ def test_it_stays_compiled_where_faults_are_looked_for_or_gradients_follow(
         assert compiled_sizes
 
 
+def test_calls_under_another_stance_are_no_trial(compiled_sizes, monkeypatch):
+    run = torch.compile(lambda x: x * 2 + 1, backend="inductor_safe", options=DEFAULTS)
+    monkeypatch.delattr(fastest.Race, "note")
+    with torch.compiler.set_stance("force_eager"):
+        assert all(run(torch.ones(1)) == 3 for _ in range(60))
+
+
 def test_the_compiled_function_looks_as_it_does_under_any_backend():
     run = torch.compile(count_and_scale, backend="inductor_safe")
     assert run.__wrapped__ is torch._dynamo.eval_frame.innermost_fn(run) is count_and_scale

@@ -45,6 +45,7 @@ class PackageWrapper(CppWrapper):
         self.prefix.writeline(f"[[maybe_unused]] static const bool are_moved = {move};")
         self.prefix.writeline(f"const bool constants_fit = {_CONSTANTS_FIT};")
         self.prefix.writeline("[[maybe_unused]] const bool is_tuned = is_as_tuned();")
+        self.prefix.writeline("std::string failure;")
         self.prefix.writeline("try {")
         super()._write_input_preamble()
 
@@ -55,9 +56,10 @@ class PackageWrapper(CppWrapper):
     def generate_before_suffix(self, result: Any) -> None:
         # After a write, the calls cannot start again. Nothing but a lack of memory fails by then.
         late = f'if (std::string_view(error.what()) != "{NOTHING_WRITTEN}") throw;'
-        handler = late if V.graph.segment.writes_to_inputs else "/* ATen decides. */"
+        handler = late if V.graph.segment.writes_to_inputs else "failure = error.what();"
         result.writeline(f"    return; }} }} catch (const std::exception& error) {{ {handler} }}")
         result.writeline("    run_exported_calls(given, *constants_, output_handles);")
+        result.writeline("    safe::warn_unless_declined(failure);")
         super().generate_before_suffix(result)
 
     def _codegen_assert_size_stride(self, code: Any, name: str, *layout: str) -> None:
