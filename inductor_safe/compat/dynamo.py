@@ -141,6 +141,7 @@ with required_of_torch():
     get_eval_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
     OptimizeContext = eval_frame.OptimizeContext
     OptimizedModule = eval_frame.OptimizedModule
+    dict_version = torch._C._dynamo.guards.dict_version
     assert_async = torch._assert_async
     new_cache_region = eval_frame._next_isolate_recompiles_id.__next__
     shape_as_tensor = torch._shape_as_tensor
@@ -251,3 +252,8 @@ def pass_top_through(codegen: Any, function: str, sources: list[Any]) -> None:
 
 def has_default_stance() -> bool:
     return eval_frame._stance.stance == "default" and eval_frame._stance.backend is None
+
+
+def raised_error(translator: Any) -> Any:
+    errors = translator.exn_vt_stack  # The method has its new name from torch 2.14 on.
+    return (getattr(errors, "get_raised_exception", None) or errors.get_current_exception)()

@@ -13,6 +13,7 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     ObservedException,
     raise_observed_exception,
+    raised_error,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.gate.kinds import Kind, kind_of
@@ -47,7 +48,7 @@ def _note_missing_key(look_up: Any, entries: Any, translator: Any, key: Any) -> 
     try:
         return look_up(entries, translator, key)
     except ObservedException:
-        notes("missing keys", list).append(translator.exn_vt_stack.get_current_exception())
+        notes("missing keys", list).append(raised_error(translator))
         raise
 
 
@@ -63,8 +64,8 @@ def text_of_error(show: Any, args: Any) -> Any:
     return ConstantVariable.create(show(real))
 
 
-def _check_class(translator: Any, *_: Any) -> None:
-    error = translator.exn_vt_stack.get_current_exception()
+def _check_class(translator: Any, raised: Exception) -> None:
+    error = raised_error(translator)
     if error in _is_made_up():
         return
     name = translator.current_instruction.opname
@@ -72,6 +73,8 @@ def _check_class(translator: Any, *_: Any) -> None:
     is_missing_key = type_of(error) is KeyError and error in notes("missing keys", list)
     _is_made_up()[error] = not (is_own or is_missing_key)
     found = vars(translator).get("inductor_safe_callee")
+    if type(raised).__name__ == "FakeTensorObservedException":  # `exceptions` looks after these.
+        return
     callee = function_of(found) if name.startswith("CALL") and found else None
     is_probe = any(callee is probe for probe in _PROBES) or package_of(callee) == "torch"
     if not (is_own or is_probe or issubclass(type_of(error), _FAITHFUL_CLASSES)):

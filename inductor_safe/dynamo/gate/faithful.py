@@ -173,7 +173,7 @@ FAITHFUL: dict[str, Rule] = {
     **_entries("types.SimpleNamespace method BaseException.__init__", anything),
     **_entries("id weakref.ReferenceType", _is_given),
     **_entries("delattr object.__delattr__", both(takes(OBJECT, STR), _is_new)),
-    "vars": takes(OBJECT),
+    "vars": both(takes(OBJECT), lambda args, _: len(args) == 1),
     **_entries("get set reset", anything, "ContextVar"),
     **_entries(
         "match fullmatch search sub split findall", takes(OBJECT, rest=STR | INT), "Pattern"
@@ -182,7 +182,7 @@ FAITHFUL: dict[str, Rule] = {
     **_entries("list tuple set frozenset reversed iter all any", _one_iterable),
     **_entries("dict collections.OrderedDict collections.defaultdict mappingproxy", anything),
     "len": takes(KNOWN),
-    "slice": takes(KNOWN, KNOWN, KNOWN),
+    "slice": takes(rest=SCALAR | TENSOR),
     **_entries("getitem setitem delitem", _subscript, "_operator"),
     **_entries("attrgetter itemgetter", _data, "operator"),
     **_entries(f"append insert pop clear copy reverse {_INSPECTION}", anything, "list"),

@@ -20,6 +20,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.gate.kinds import Kind, is_comparable, is_data, kind_of, refuse_call
+from inductor_safe.dynamo.gate.values import OpaqueVariable
 from inductor_safe.dynamo.guarding import function_of, is_plain, is_programs, trace_instead, type_of
 from inductor_safe.dynamo.patching import before, our_translator
 from inductor_safe.dynamo.remedies import attempt, leave_frame_to_python, leave_to_python
@@ -94,6 +95,16 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
         handler(translator, instruction)
 
 
+def _build_slice(handler: Handler, translator: Any, instruction: Any) -> None:
+    for place in range(-instruction.arg, 0):
+        bound = translator.stack[place]
+        if type_of(bound).__module__ == "numpy" and isinstance(bound.realize(), OpaqueVariable):
+            translator.stack[place] = bound.nb_index_impl(translator)
+        elif kind_of(bound) not in Kind.SCALAR | Kind.TENSOR:
+            leave_to_python(f"a slice with a `{type_of(bound).__name__}`")
+    handler(translator, instruction)
+
+
 def _match_class(handler: Handler, translator: Any, instruction: Any) -> None:
     """Dynamo goes wrong where an attribute of the pattern is missing."""
     cls, names = function_of(translator.stack[-2]), translator.stack[-1].as_python_constant()
@@ -128,6 +139,8 @@ def _table(cls: Any) -> list[Handler]:
             table[opcode] = _resumable(functools.partial(_search, table[opcode]))
         elif name == "DELETE_ATTR":
             table[opcode] = _resumable(table[opcode], push=False)
+        elif name == "BUILD_SLICE":
+            table[opcode] = functools.partial(_build_slice, table[opcode])
         elif name == "MATCH_CLASS":
             table[opcode] = functools.partial(_match_class, table[opcode])
         elif name == "BINARY_OP" or name.startswith("UNARY_"):

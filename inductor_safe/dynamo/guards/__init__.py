@@ -4,6 +4,7 @@ from inductor_safe.dynamo.guards import (  # noqa: F401
     branches,
     classes,
     containers,
+    dict_versions,
     identity,
     lookups,
     other_backends,

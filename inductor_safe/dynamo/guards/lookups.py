@@ -21,10 +21,10 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslator,
     InstructionTranslatorBase,
     OptimizedModule,
+    OutputGraph,
     PythonModuleVariable,
     SkipGuardSource,
     SuperVariable,
-    TypeDictSource,
     UnspecializedNNModuleVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
@@ -46,10 +46,16 @@ from inductor_safe.dynamo.guarding import (
     type_of,
     value_at,
 )
+from inductor_safe.dynamo.guards.dict_versions import (
+    HOOKS,
+    guard_class_entry,
+    guard_no_attribute,
+    guard_no_hooks,
+    install_guards,
+)
 from inductor_safe.dynamo.patching import GETATTR, after, around, before, our_translator
-from inductor_safe.dynamo.remedies import leave_to_python, notes
+from inductor_safe.dynamo.remedies import leave_to_python
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _DESCRIPTORS = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -76,7 +82,9 @@ def _guard_hooks(variable: Any, builder: Any, value: Any) -> None:
     value = getattr(variable, "value", None) if type(value) is OptimizedModule else value
     if not isinstance(value, nn.Module) or not variable.source:
         return
-    for name in (name for name in _HOOKS if name in vars(value)):
+    if all(vars(value).get(name) == {} for name in HOOKS) and value_at(variable.source) is value:
+        return guard_no_hooks(variable.source)
+    for name in (name for name in HOOKS if name in vars(value)):
         guard(AttrSource(variable.source, name), "SEQUENCE_LENGTH")
         if len(hooks := vars(value)[name]) > 1 and value_at(variable.source) is value:
             _guard_hook_order(variable.source, name, moves_in(hooks))
@@ -84,14 +92,14 @@ def _guard_hooks(variable: Any, builder: Any, value: Any) -> None:
 
 def _check_wrapper(builder: Any, value: Any) -> None:
     """Dynamo goes straight to the module inside what `torch.compile` returned."""
-    for name in _HOOKS if type(value) is OptimizedModule else ():
+    for name in HOOKS if type(value) is OptimizedModule else ():
         guard(AttrSource(builder.source, name), "SEQUENCE_LENGTH")
         if vars(value).get(name):
             leave_to_python("the hooks on a compiled module that another compiled function calls")
 
 
 def _guard_global_hooks(*_: Any) -> None:
-    for name in _HOOKS:
+    for name in HOOKS:
         guard(AttrSource(source_for(nn.modules.module), f"_global{name}"), "SEQUENCE_LENGTH")
 
 
@@ -119,7 +127,6 @@ def guard_classes(cls: type, name: str, start: int = 0) -> Any:
     """Guard the way along which Python looks for `name`. Returns what the function set there."""
     output = our_translator.get().output
     effects = output.side_effects
-    guarded: set[tuple[int, str, bool]] = notes("guarded classes", set)
     # Programs patch the methods of torch's layers too.
     is_method = isinstance(inspect.getattr_static(cls, name, None), types.FunctionType)
     for owner in cls.__mro__[start:]:
@@ -133,13 +140,8 @@ def guard_classes(cls: type, name: str, start: int = 0) -> Any:
             if is_here and not hasattr(type(vars(owner)[name]), "__get__"):
                 # Dynamo would read equal constants of two classes from the first of them.
                 getattr(output, "mro_source_cache", {}).clear()
-            elif (id(owner), name, is_here) not in guarded:
-                guarded.add((id(owner), name, is_here))
-                entries = TypeDictSource(source_for(owner))
-                if is_here:
-                    guard(DictGetItemSource(entries, name), "ID_MATCH")
-                else:
-                    guard(entries, "DICT_NOT_CONTAINS", key=name)
+            else:
+                guard_class_entry(owner, name)
         if is_here:
             break
     return None
@@ -160,7 +162,10 @@ def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any)
             f"{variable.source.name} has the attributes {names}",
         )
     elif not name.endswith("__") and value_at(variable.source) is value:
-        guard(variable.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+        if isinstance(value, nn.Module):
+            guard_no_attribute(variable.source, name)
+        else:
+            guard(variable.source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
     return set_on_class
 
 
@@ -224,6 +229,7 @@ def _forget_slots(run: Any, translator: Any) -> Any:
     after(BuiltinVariable, "call_function", _guard_operator),
     after(VariableBuilder, "_wrap", _guard_implicit_methods),
     around(InstructionTranslator, "run", _forget_slots),
+    after(OutputGraph, "compile_subgraph", install_guards),
     report="pytorch#197859",
 )
 def hidden_attributes(wrap: Any) -> Any:

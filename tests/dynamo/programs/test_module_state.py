@@ -100,3 +100,33 @@ def test_region_reads_a_global_that_is_rebound_between_its_calls():
         return x
 
     return fn, (torch.randn(9),)
+
+
+@scenario()
+def test_changes_deep_inside_a_large_model(wrap):
+    """It has enough layers and classes for their guards to be checked as one."""
+
+    def build():
+        return nn.Sequential(*(nn.Sequential(kind(), nn.Tanh()) for kind in kinds))
+
+    def doubled(module, args, output):
+        return output * 2
+
+    def own_hooks(layer):
+        layer._forward_hooks = type(layer._forward_hooks)({0: doubled})
+
+    kinds = [type(f"Layer{n}", (nn.Softsign,), {"__module__": __name__}) for n in range(9)]
+    changes = [
+        lambda model: model[4][1].register_forward_hook(doubled),
+        lambda model: own_hooks(model[2][0]),
+        lambda model: setattr(model[8][1], "forward", torch.cos),
+        lambda model: model[3].__setitem__(1, other := nn.Tanh()) or own_hooks(other),
+        lambda model: setattr(kinds[5], "forward", lambda self, x: x + 1),
+    ]
+    run, x, results = wrap(lambda model, x: model(x)), torch.randn(3), []
+    for change in changes:
+        model = build()
+        results += [run(model, x), run(model, x)]
+        change(model)
+        results.append(run(model, x))
+    return results
