@@ -106,13 +106,19 @@ def random_convolution(rng: random.Random) -> Problem:
 
 def random_attention(rng: random.Random) -> Problem:
     batch, key_heads, group = rng.randint(1, 3), rng.randint(1, 3), rng.choice((1, 1, 2, 3))
-    queries = rng.choice((_size(rng, 100), _size(rng, 100), _size(rng, 900)))
+    queries = rng.choice((rng.randint(1, 4), _size(rng, 100), _size(rng, 100), _size(rng, 900)))
     keys = rng.choice((queries, _size(rng, 100), _size(rng, 1700)))
     width, kind = rng.choice((16, 32, 64, 3 + _size(rng, 100))), rng.choice("nncmm")
 
+    # Where rows start anywhere in a cache line, ATen may take another order for each.
+    is_tidy = rng.random() < 0.6
+
     def heads(count: int, rows: int, columns: int = width) -> Placement:
         order = rng.choice(([3, 2, 1, 0], [3, 1, 2, 0]))
-        return _placed(rng, torch.float32, (batch, count, rows, columns), order, steps=(1,))
+        sizes = (batch, count, rows, columns)
+        if is_tidy:
+            return Placement.of(torch.empty_permuted(sizes, order[::-1]))
+        return _placed(rng, torch.float32, sizes, order, steps=(1,))
 
     mask = heads(rng.choice((1, key_heads * group)), rng.choice((1, queries)), keys)
     operands = (heads(key_heads * group, queries), heads(key_heads, keys), heads(key_heads, keys))

@@ -10,8 +10,6 @@
 
 namespace safe::tuned::attention {
 
-constexpr float infinity = __builtin_inff();
-
 // Both products: `tile.right` holds one vector of each query for every term. Terms from `limit` on
 // are left out, since their weights are zero.
 struct QueryTiles : PlainTiles {
@@ -45,29 +43,17 @@ struct QueryTiles : PlainTiles {
   }
 };
 
-struct Flash {
-  const Plan& plan;
-  const Call& call;
-  const Block* blocks[2][3];
-  const int64_t shares, tiles_before_edge, tiles, parts;
+struct Flash : Blocks {
+  const int64_t tiles_before_edge, tiles, parts;
   // A mask that all heads share is turned once for them.
   const bool heads_come_first;
-  static constexpr unsigned watched = 0;
-  static constexpr bool doubts_both_zeros = false;
 
   Flash(const int64_t* words, const Call& call)
-      : plan(*reinterpret_cast<const Plan*>(words)),
-        call(call),
-        shares(share_count(2 * plan.batch * plan.heads * round_up(plan.queries, lanes) * plan.keys * plan.width)),
+      : Blocks(words, call),
         tiles_before_edge(divide_up(plan.edge, tile_width)),
         tiles(tiles_before_edge + divide_up(plan.queries - plan.edge, tile_width)),
         parts(plan.batch * plan.heads * tiles),
-        heads_come_first(call.operands[3] && !plan.mask.head && plan.keys <= key_block) {
-    const Block* next = &plan.block;
-    for (auto& side : blocks) {
-      for (auto& block : side) block = std::exchange(next, &next->next());
-    }
-  }
+        heads_come_first(call.operands[3] && !plan.mask.head && plan.keys <= key_block) {}
 };
 
 class FlashHand {
@@ -103,7 +89,7 @@ class FlashHand {
     const int64_t seen = plan.is_causal ? lesser(plan.keys, first_ + count_) : plan.keys;
     for (int64_t key = 0; key < seen; key += key_block) {
       const int64_t length = lesser(key_block, plan.keys - key);
-      const Block& block = *job_.blocks[is_edge][key == 0 ? 0 : length == key_block ? 1 : 2];
+      const Block& block = job_.block(is_edge, key, length);
       int64_t limit = lesser(length, seen - key);
       score(block, key, limit);
       limit = weigh(key, length, limit);
@@ -114,8 +100,7 @@ class FlashHand {
 
  private:
   const float* operand(int index, const Heads& steps, int64_t head, int64_t row) const {
-    return static_cast<const float*>(job_.call.operands[index]) + batch_ * steps.batch +
-           head * steps.head + row * steps.row;
+    return job_.operand(index, steps, batch_, head, row);
   }
 
   [[gnu::noinline]] void turn_into(float* to, const float* rows, int64_t line, int64_t length) const {
@@ -179,7 +164,7 @@ class FlashHand {
 
   // Scales and masks one vector of queries' scores. Returns their largest so far.
   Floats scale(int j, int64_t first_key, int64_t whole, int64_t limit, bool has_mask) {
-    const Floats factor = splat<lanes>(bit_cast<float>(uint32_t(plan_.scale_bits)));
+    const Floats factor = splat<lanes>(plan_.scale());
     const int64_t pitch = pitch_, diagonal = plan_.is_causal ? first_ + j * lanes - first_key : limit;
     float* const scores = scores_ + j * lanes;
     const float* const mask = mask_ + j * lanes;
@@ -268,16 +253,13 @@ class FlashHand {
 
   void write_results() {
     const Plan& plan = plan_;
-    const auto place = [&](int index, const Heads& steps) {
-      return static_cast<float*>(job_.call.results[index]) + batch_ * steps.batch + head_ * steps.head + first_ * steps.row;
-    };
     Doubts doubts = member_.doubts;
     for (int j = 0; j < vectors_; ++j) {
       const int64_t rows = lesser<int64_t>(lanes, count_ - j * lanes);
       const auto sees_nothing = totals_[j] == 0;
       const Floats total = sees_nothing ? Floats{} + 1 : totals_[j], share = 1 / total;
       const Floats zero = plan.positive_zeros ? (sees_nothing ? Floats{} : -Floats{}) : -Floats{};
-      float* const out = place(0, plan.out) + j * lanes * plan.out.row;
+      float* const out = job_.result(0, plan.out, batch_, head_, first_ + j * lanes);
       for (int64_t at = 0; at < plan.width; at += lanes) {
         Floats block[lanes];
 #pragma GCC unroll 16
@@ -294,7 +276,7 @@ class FlashHand {
       }
       if (!job_.call.results[1]) continue;
       const Floats logs = (sees_nothing ? Floats{} : tops_[j]) + each_lane<float>(libm::logf, total, rows);
-      store_spaced(place(1, plan.logs) + j * lanes * plan.logs.row, plan.logs.row, logs, rows);
+      store_spaced(job_.result(1, plan.logs, batch_, head_, first_ + j * lanes), plan.logs.row, logs, rows);
     }
     member_.doubts = doubts;
   }

@@ -13,6 +13,8 @@ constexpr int64_t key_block = 512;
 // In elements.
 struct Heads {
   int64_t batch, head, row;
+
+  int64_t place(int64_t b, int64_t h, int64_t r) const { return b * batch + h * head + r * row; }
 };
 
 // What ATen's compiler made of the softmax.
@@ -40,6 +42,42 @@ struct Plan {
   Arithmetic arithmetic;
   // Five more follow: before and after the edge, for the first, a later whole and a short last block.
   Block block;
+
+  float scale() const { return bit_cast<float>(uint32_t(scale_bits)); }
+};
+
+constexpr float infinity = __builtin_inff();
+
+// A plan with its memory, and the way to each of its blocks' orders.
+struct Blocks {
+  const Plan& plan;
+  const Call& call;
+  const int64_t shares;
+  static constexpr unsigned watched = 0;
+  static constexpr bool doubts_both_zeros = false;
+
+  Blocks(const int64_t* words, const Call& call)
+      : plan(*reinterpret_cast<const Plan*>(words)),
+        call(call),
+        shares(share_count(2 * plan.batch * plan.heads * round_up(plan.queries, 8) * plan.keys * plan.width)) {
+    const Block* next = &plan.block;
+    for (auto& side : blocks_) {
+      for (auto& block : side) block = std::exchange(next, &next->next());
+    }
+  }
+
+  const Block& block(bool is_edge, int64_t first_key, int64_t length) const {
+    return *blocks_[is_edge][first_key == 0 ? 0 : length == key_block ? 1 : 2];
+  }
+  const float* operand(int index, const Heads& steps, int64_t batch, int64_t head, int64_t row) const {
+    return static_cast<const float*>(call.operands[index]) + steps.place(batch, head, row);
+  }
+  float* result(int index, const Heads& steps, int64_t batch, int64_t head, int64_t row) const {
+    return static_cast<float*>(call.results[index]) + steps.place(batch, head, row);
+  }
+
+ private:
+  const Block* blocks_[2][3];
 };
 
 }  // namespace safe::tuned::attention

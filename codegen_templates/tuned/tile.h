@@ -141,18 +141,22 @@ SAFE_INLINE auto step_for(int64_t rows, int64_t vectors) {
                         : take_step<Tiles, least, W>;
 }
 
-// Libraries add without FMA only in their kernels for a few rows, so this need not be fast.
+// Libraries add without FMA only in their kernels for a few rows, so one loop serves every tile.
 template <class Tiles>
 [[gnu::noinline]] void add_unfused(const Order& order, const Step& step,
                                    const typename Tiles::Tile& tile, int64_t vectors, Sums& sums) {
   for (int64_t at = 0; step.starts && at < Tiles::most_rows * vectors; ++at)
     sums[at] = splat<lanes>(order.zero());
-  for (int64_t n = 0, k = step.first; n < Tiles::count_of(step, tile); ++n, k += step.stride) {
-    for (int64_t i = 0; i < Tiles::most_rows; ++i) {
-      const Floats left = splat<lanes>(Tiles::left_at(tile, lesser(i, tile.row_count - 1), k));
-      for (int64_t j = 0; j < vectors; ++j)
-        sums[i * vectors + j] += left * read_vector<Floats>(Tiles::right_at(tile, j, k));
+  constexpr int R = Tiles::most_rows, W = 1;
+  const int64_t count = Tiles::count_of(step, tile), last = tile.row_count - 1;
+  for (int64_t vector = 0; vector < vectors; ++vector) {
+    Floats column[R];
+    SAFE_EACH_SUM column[i] = sums[i * vectors + vector];
+    for (int64_t n = 0, k = step.first; n < count; ++n, k += step.stride) {
+      const Floats right = read_vector<Floats>(Tiles::right_at(tile, vector, k));
+      SAFE_EACH_SUM column[i] += splat<lanes>(Tiles::left_at(tile, lesser<int64_t>(i, last), k)) * right;
     }
+    SAFE_EACH_SUM sums[i * vectors + vector] = column[i];
   }
 }
 
@@ -164,7 +168,7 @@ SAFE_INLINE void follow(const Order& order, typename Tiles::Tile& tile, int64_t 
   for (const Step* step = order.begin(); step != order.end(); top -= step++->merges) {
     top += step->starts;
     const bool is_last = step + 1 == order.end();
-    if (step->fused) {
+    if (step->fused || !Tiles::may_be_unfused) {
       take(order, *step, tile, top, is_last);
     } else if constexpr (Tiles::may_be_unfused) {
       add_unfused<Tiles>(order, *step, tile, vectors, *top);
@@ -177,7 +181,7 @@ SAFE_INLINE void follow(const Order& order, typename Tiles::Tile& tile, int64_t 
 struct PlainTiles {
   using Tile = tuned::Tile;
   static constexpr int most_rows = tile_rows, most_vectors = tile_vectors;
-  static constexpr bool may_be_unfused = true;
+  static constexpr bool may_be_unfused = true;  // and then `add_unfused` takes such steps
   static int64_t count_of(const Step& step, const Tile&) { return step.count; }
 };
 

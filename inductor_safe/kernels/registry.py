@@ -65,6 +65,10 @@ def _has_few_rows(shape: Any, order: Order) -> bool:
     return shape.rows <= 112 and lies_in_rows and order.is_fused and order.lanes == 1
 
 
+def _decodes(problem: Any, _: Any) -> bool:
+    return problem.queries <= 4 and problem.width % 16 == 0 and not problem.options.is_causal
+
+
 def _as_given(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
     return lambda problem, order: test(problem.shape, order)
 
@@ -97,6 +101,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("conv_direct", "conv", "conv/direct.h", FLOATS, _X86, lambda problem, _: problem.rows > 1),
     Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2),
     Microkernel("flash_attention", "attention", "attention/flash.h", _FLOAT32, _X86, lambda *_: True),
+    Microkernel("decode_attention", "attention", "attention/decode.h", _FLOAT32, _X86, _decodes),
 )}  # fmt: skip
 
 

@@ -115,6 +115,9 @@ class _Planner:
         op, *others = self._ops(step)
         if others or self.fuse_lone_ops or self.selection.choices[op].form.pays_alone:
             return [step]
+        operands = (self.tensors.root(x) for x in op.all_input_nodes)
+        if all(x in self.selection.tuned and len(x.users) == 1 for x in operands):
+            return [step]  # as an epilogue it finds its operand in the cache
         self.reasons[op] = Reason(Cause.NOT_FASTER)
         return [op, *(anchor.node for anchor in step.anchors if anchor.node is not op)]
 
