@@ -20,6 +20,7 @@ from inductor_safe.kernels.placement import Placement
 from inductor_safe.kernels.plans import encode
 
 _FEWEST_TERMS = 4
+_ROWS_MET = 24  # as two orders may agree on one result by chance
 
 
 class Options(NamedTuple):
@@ -171,7 +172,10 @@ class Attention(Problem):
 
     @property
     def probe_calls(self) -> int:
-        return math.ceil(12 / (self.first.numel // self.width))
+        """Each thread has buffers of its own, whose place may change the order of one column."""
+        heads = self.first.sizes[0] * self.first.sizes[1]
+        rows = self.query_blocks[1] * heads // min(heads, self.settings.threads)
+        return math.ceil(_ROWS_MET / rows)
 
     def describe(self, order: AttentionOrder) -> str:
         return order.before_edge[0].output.described(self.key_blocks[0])

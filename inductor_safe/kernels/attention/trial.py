@@ -85,15 +85,14 @@ class AttentionTrial(Trial):
         if arithmetic is None:
             return None
         block_of = functools.cache(self._block)
-        sides = []
-        for rows in problem.query_blocks:
-            lengths = enumerate(problem.key_blocks)
-            blocks = [
-                block_of(rows, length, k == 0) if length else Block() for k, length in lengths
-            ]
-            sides.append(tuple(filter(None, blocks)))
-        is_whole = all(len(side) == len(problem.key_blocks) for side in sides)
-        return AttentionOrder(arithmetic, *sides) if is_whole else None
+        blocks = []
+        for rows, (k, length) in itertools.product(
+            problem.query_blocks, enumerate(problem.key_blocks)
+        ):
+            if (block := block_of(rows, length, k == 0) if length else Block()) is None:
+                return None
+            blocks.append(block)
+        return AttentionOrder(arithmetic, tuple(blocks[:3]), tuple(blocks[3:]))
 
     def _block(self, rows: int, keys: int, is_first: bool) -> Block | None:
         scores, output = (
