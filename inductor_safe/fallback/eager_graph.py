@@ -96,6 +96,7 @@ def _modules(graph: GraphModule) -> list[GraphModule]:
 
 def run_eagerly(graph: GraphModule) -> Callable[..., Any]:
     """A callable that does what the code behind `graph` does without `torch.compile`."""
+    graph.code  # noqa: B018 (until this is read, `forward` prints a traceback for any error)
     nodes = (node for module in _modules(graph) for node in module.graph.nodes)
     if all(eager_target(node) is node.target for node in nodes):
         return graph.forward

@@ -105,7 +105,8 @@ def test_checks_of_computed_values_raise_as_in_eager(wrap):
         if hidden.isnan().any():
             raise ValueError("NaN")
         normal = torch.distributions.Normal(hidden, x.tanh(), validate_args=True)
-        return normal.log_prob(space["positive"](x.sin()))
+        choice = torch.distributions.Categorical(logits=hidden, validate_args=True)
+        return normal.log_prob(space["positive"](x.sin())), choice.entropy()
 
     run = wrap(score)
     return [outcome(run, torch.full((2, 2), value)) for value in (1.0, torch.nan, -1.0, 4.0, 2.0)]

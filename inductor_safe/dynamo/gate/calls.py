@@ -87,11 +87,14 @@ def _check_class(cls: type) -> None:
 def _refuse(callee: Any, name: str, args: Sequence[Any]) -> None:
     if package_of(callee) == "numpy" and not may_break_graph():
         return tell(limit_here(NUMPY_LIMIT))
+    if name in ("vars", "dir") and not args:
+        return leave_frame_to_python("a function that looks at its own variables")
     if name in ("isinstance", "type", "weakref.ReferenceType") and len(args) < 3:
         # Their argument would not be itself after a graph break.
         return leave_frame_to_python(f"`{name}` of an object that the function makes")
     kinds = ", ".join(type_of(arg).__name__ for arg in args) if name in FAITHFUL else ""
-    return refuse_call(f"`{name.removeprefix('_')}({kinds})`", args)
+    # A look at the arguments would put guards on them.
+    return refuse_call(f"`{name.removeprefix('_')}({kinds})`", args if name in FAITHFUL else ())
 
 
 def _extend(items: Any, more: Iterable[Any]) -> Any:
@@ -160,9 +163,7 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if rule and rule(operands, kwargs):
         return None
     is_refused_anyway = type(function.realize()) is SkipFunctionVariable
-    return (
-        None if is_refused_anyway else _refuse(callee, name, operands if name in FAITHFUL else ())
-    )
+    return None if is_refused_anyway else _refuse(callee, name, operands)
 
 
 def _gate_call(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:

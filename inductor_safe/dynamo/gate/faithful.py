@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,6 +71,8 @@ def _differ_in_kind(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def _has_true_type(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Dynamo has generators and closures in place of `itertools`' and `operator`'s classes."""
     made = args[0].realize() if args else None
+    if made is not None and "dv_dict" in vars(made):  # It has one class for the views of all dicts.
+        return not isinstance(made.dv_dict.items, OrderedDict) or len(args) > 1
     has_code = made is not None and not made.source and hasattr(type(made), "get_filename")
     return not (has_code and "polyfills" in made.get_filename())  # type: ignore[union-attr]
 
@@ -100,7 +103,10 @@ def _is_only_attributes(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def _is_sortable(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if not args or "key" in kwargs or members(args[0]) is None:
         return True  # Dynamo sorts by keys that are constants, and refuses any other.
-    firsts = ((members(member) or [member])[0] for member in members(args[0]) or ())
+    found = members(args[0]) or []
+    if issubclass(type_of(args[0]), dict | type({}.keys()) | type({}.items())):
+        found = found[: len(found) // 2]  # The keys differ, so they decide.
+    firsts = ((members(member) or [member])[0] for member in found)
     return all(
         kind_of(leaf) in SCALAR and is_comparable(leaf) for f in firsts for leaf in leaves(f)
     )

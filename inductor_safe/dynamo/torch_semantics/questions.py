@@ -6,11 +6,13 @@ all code outside torch's own machinery hears what it would hear in eager, wherev
 
 from __future__ import annotations
 
+import inspect
 import threading
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributions.utils import lazy_property
 
 from inductor_safe.compat.dynamo import (
     IS_COMPILING,
@@ -18,6 +20,7 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     SkipFunctionVariable,
     TorchInGraphFunctionVariable,
+    VariableTracker,
     distributions_validate,
     eval_frame,
     is_make_fx_tracing,
@@ -28,6 +31,7 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
     function_of,
     is_in_torch,
+    source_for,
     type_of,
 )
 from inductor_safe.dynamo.patching import HANDLERS, always, before, is_ours
@@ -102,22 +106,29 @@ def _keep_validation(start: Any, context: Any, callback: Any, *args: Any, **kwar
         _has_kept_validation.clear()
 
 
-def _ask_constraint(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:
-    """The validation asks this of each constraint, and Dynamo breaks the graph there."""
-    constraints = torch.distributions.constraints
-    if function_of(function) is not constraints.is_dependent or len(args) != 1:
-        return None
-    translator.push(
-        ConstantVariable.create(issubclass(type_of(args[0]), type(constraints.dependent)))
-    )
-    return True
+def _help_validation(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:
+    """It asks two things about each parameter, at which Dynamo breaks the graph or fails."""
+    called, constraints = function_of(function), torch.distributions.constraints
+    if called is constraints.is_dependent and len(args) == 1:
+        is_dependent = issubclass(type_of(args[0]), type(constraints.dependent))
+        translator.push(ConstantVariable.create(is_dependent))
+        return True
+    if (
+        called is getattr
+        and translator.f_code is torch.distributions.Distribution.__init__.__code__
+    ):
+        found = inspect.getattr_static(function_of(args[0]), args[1].as_python_constant(), None)
+        if isinstance(found, lazy_property) and issubclass(type_of(args[0]), type):
+            translator.push(VariableTracker.build(translator, found, source_for(found)))
+            return True
+    return None
 
 
 @construct(
     "The first `torch.compile` turns off the validation in `torch.distributions`, for good.",
     Remedy.TRACE,
     always(eval_frame.OptimizeContext, "__init__", _keep_validation),
-    before(InstructionTranslatorBase, "call_function", _ask_constraint),
+    before(InstructionTranslatorBase, "call_function", _help_validation),
 )
 def validation_of_distributions(wrap: Any) -> Any:
     """It shows the fault only in a process that has not compiled before."""

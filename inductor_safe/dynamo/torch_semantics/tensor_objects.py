@@ -209,8 +209,40 @@ def history_of_inputs(wrap: Any) -> Any:
     return run(leaf), run(leaf * 1)
 
 
+def _same_tensor(result: Any, operand: Any) -> Any:
+    """An in-place op gives back its operand. Dynamo would give a second model of it."""
+    are_tensors = type(result) is TensorVariable and type(operand.realize()) is TensorVariable
+    if are_tensors and _fakes(result.as_proxy().node)[0] is _fakes(operand.as_proxy().node)[0]:
+        return operand.realize()
+    return result
+
+
+def _after_operator(call: Any, builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    operands, result = list(args), call(builtin, translator, args, kwargs)
+    is_in_place = getattr(
+        builtin.fn, "__module__", None
+    ) == "_operator" and builtin.fn.__name__.startswith("i")
+    return _same_tensor(result, operands[0]) if is_in_place else result
+
+
+def _after_method(
+    call: Any, variable: Any, translator: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    result = call(variable, translator, name, *args, **kwargs)
+    return _same_tensor(result, variable) if name.endswith("_") else result
+
+
+def _is_second_name(node: Node) -> bool:
+    """As that of `x.to(...)`, where it has nothing to do."""
+    fake = node.meta.get("example_value")
+    return any(earlier.meta.get("example_value") is fake for earlier in node.all_input_nodes)
+
+
 def _refuse_second_name(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
-    fake = variable.as_proxy().node.meta.get("example_value")
+    node = variable.as_proxy().node
+    fake = node.meta.get("example_value")
+    if name == "grad" and _is_second_name(node) and is_in_program(translator):
+        leave_to_python("an attribute of a tensor that has two names")
     for other in notes("tensors with attributes", dict).get(name, ()):
         if other is not variable and other.as_proxy().node.meta.get("example_value") is fake:
             leave_to_python("an attribute of a tensor that has two names")
@@ -218,12 +250,12 @@ def _refuse_second_name(variable: Any, translator: Any, name: str, *_: Any, **__
 
 def _note_attribute(effects: Any, item: Any, name: str, *_: Any, **__: Any) -> None:
     if isinstance(item, TensorVariable):
-        node = item.as_proxy().node
-        fake = node.meta.get("example_value")
-        is_alias = any(
-            earlier.meta.get("example_value") is fake for earlier in node.all_input_nodes
-        )
-        if is_alias and type_of(item) is Tensor and is_in_program(current_translator()):
+        is_plain = type_of(item) in (Tensor, nn.Parameter)
+        if (
+            is_plain
+            and _is_second_name(item.as_proxy().node)
+            and is_in_program(current_translator())
+        ):
             leave_to_python("an attribute of a tensor that has two names")
         notes("tensors with attributes", dict).setdefault(name, []).append(item.realize())
 
@@ -231,6 +263,8 @@ def _note_attribute(effects: Any, item: Any, name: str, *_: Any, **__: Any) -> N
 @construct(
     "An attribute is set on a tensor, and read from what an op such as `add_` gave back.",
     Remedy.BREAK,
+    around(BuiltinVariable, "call_function", _after_operator),
+    around(TensorVariable, "call_method", _after_method),
     before(SideEffects, "store_attr", _note_attribute),
     before(TensorVariable, GETATTR, _refuse_second_name),
 )

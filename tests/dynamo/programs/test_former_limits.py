@@ -123,3 +123,18 @@ def test_an_op_whose_fake_kernel_refuses(wrap):
         results.append(run(torch.randn(rows, 32), weights, torch.tensor([6, rows]).int()))
         results[-1].backward(torch.randn(rows, 24))
     return results, weights.grad
+
+
+@scenario()
+def test_gradients_are_reached_through_what_an_update_gives_back(wrap):
+    @torch.no_grad()
+    def update(weight, bias, gain):
+        weight -= 0.1 * weight.grad
+        weight.grad = None
+        bias.sub_(bias.grad).grad.zero_()
+        gain.float().grad = None
+
+    weights = [nn.Parameter(torch.randn(3)) for _ in range(3)]
+    sum(weight.square().sum() for weight in weights).backward()
+    wrap(update)(*weights)
+    return weights, [weight.grad for weight in weights]
