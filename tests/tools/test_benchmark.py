@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from tools import demo
-from tools.benchmark import memory, run_time, table
+from tools.benchmark import memory, run_time, runtimes, table, traffic
 from tools.benchmark.__main__ import main
-from tools.benchmark.jobs import jobs_of
 from tools.benchmark.results import Results
+from tools.benchmark.streams import Stream
 
 QUICK = ["--seconds", "0", "--without", "switches"]
 ALONE = [*QUICK, "--without", "stock", "--without", "ours wrapped"]
+MACHINE = dict.fromkeys(("cpu", "capability", "threads", "cores", "torch", "compiler"), 1)
 
 
 def saved(folder):
@@ -43,7 +44,7 @@ def test_other_bits_of_ours_fail_the_run(tmp_path, monkeypatch):
         return function if side == "eager" else lambda *args: function(*args).nextafter(towards)
 
     monkeypatch.setattr(run_time, "compiled_for", one_step_up)
-    assert main(["workloads", "-k", "rms_norm", *ALONE, "--out", str(tmp_path)]) == 1
+    assert main(["layers", "-k", "rms_norm", *ALONE, "--out", str(tmp_path)]) == 1
 
 
 def test_compile_time_sets_the_self_check_apart(tmp_path):
@@ -54,9 +55,33 @@ def test_compile_time_sets_the_self_check_apart(tmp_path):
 
 
 @pytest.mark.quick
-def test_the_names_of_selections_pick_their_rows():
-    counts = [len(jobs_of(name)) for name in ("workloads", "more_workloads", "held_out")]
-    assert counts == [17, 10, 10]
+@pytest.mark.parametrize("wrong_request", [None, 0, 5])
+def test_a_stream_is_exact_only_if_every_request_is(wrong_request):
+    def serve(request):
+        return {"drawn": torch.rand(3) * (1 + (request == wrong_request))}
+
+    eager = Stream(None, lambda _: {"drawn": torch.rand(3)}, range(6))
+    measured = traffic.in_turns(eager, Stream(None, serve, range(6)))
+    assert measured["exact"] == (wrong_request is None)
+    row = {"suite": "streams", "name": "draws", "sides": {"ours": measured}}
+    text = table.markdown(Results(MACHINE, streams=[row]))
+    assert text.count("≠") == (0 if wrong_request is None else 2)
+
+
+def test_a_model_is_judged_beside_a_runtime_on_one_thread_and_on_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtimes, "load", lambda *_: torch.nn.Tanh())
+    monkeypatch.setattr(
+        runtimes, "JOBS", {"job": ("", lambda f, x: f(x) * 3, lambda: torch.rand(99))}
+    )
+    monkeypatch.setattr(runtimes, "PEERS", {"peer": lambda path, x, threads: x.numpy})
+    monkeypatch.setattr(runtimes, "installed_peers", lambda: ["peer"])
+    monkeypatch.setattr(runtimes, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: None)
+    assert main(["runtimes", *ALONE, "--out", str(tmp_path)]) == 0
+    (row,) = saved(tmp_path)["runtimes"]
+    exact = {side: measured["exact"] for side, measured in row["sides"].items()}
+    assert exact == {"eager": True, "peer": False, "ours frozen": True}
+    assert "### Threads" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
 
 def test_the_peak_is_the_most_held_at_once():
@@ -69,13 +94,11 @@ def test_the_peak_is_the_most_held_at_once():
 
 
 def test_runs_merge_only_on_one_machine(tmp_path):
-    machine = dict.fromkeys(("cpu", "capability", "threads", "cores", "torch", "compiler"), 1)
-
     def run(layers, seconds, **changes):
         ours = {"once_seconds": 9, "cold_seconds": seconds, "warm_seconds": 1}
         row = {"suite": "models", "name": "model", "layers": layers, "sides": {"ours": ours}}
         path = tmp_path / f"{seconds}.json"
-        path.write_text(Results(machine | changes, [], [row]).to_json())
+        path.write_text(Results(MACHINE | changes, [], [row]).to_json())
         return path
 
     merged = Results.read([run(3, 5), run(30, 14), run(3, 2)])

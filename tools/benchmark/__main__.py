@@ -5,6 +5,7 @@
     python -m tools.benchmark --load a/results.json b/results.json
 
 It writes results.json, results.md and speed.svg after every row. The models are downloaded.
+ONNX Runtime and OpenVINO take part in `runtimes` if the `peers` extra is installed.
 """
 
 from __future__ import annotations
@@ -19,13 +20,14 @@ from pathlib import Path
 
 import torch
 
-from tools.benchmark import chart, compile_time, run_time, table
+from tools.benchmark import chart, compile_time, run_time, runtimes, table, traffic
 from tools.benchmark.jobs import jobs_of
 from tools.benchmark.results import Results, Row, this_machine
 from tools.benchmark.sides import FROZEN, LABELS
-from tools.benchmark.workloads import SELECTIONS, SUITES
+from tools.benchmark.streams import STREAMS
+from tools.benchmark.workloads import SUITES
 
-PARTS = (*SUITES, "whole_jobs", "models", "compile", "growth")
+PARTS = ("streams", *SUITES, "whole_jobs", "models", "runtimes", "compile", "growth")
 
 # A name, the list that gets the row, and what measures it, given a way to show progress.
 Step = tuple[str, list[Row], Callable[[run_time.Progress], Row]]
@@ -45,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         "--without",
         action="append",
         default=[],
-        choices=("stock", "switches", "ours wrapped", *FROZEN),
+        choices=("stock", "switches", "ours wrapped", *FROZEN, *runtimes.PEERS),
         help="a side",
     )
     add("--seconds", type=float, default=2.0, help="to time each row for (default: %(default)s)")
@@ -65,6 +67,13 @@ def _steps(args: argparse.Namespace, results: Results, scratch: Path) -> Iterato
         if part in fresh:
             for suite, name, layers in fresh[part]:
                 yield name, results.compile_time, partial(starts.measure, suite, name, layers)
+        elif part == "streams":
+            for name in STREAMS:
+                yield name, results.streams, partial(traffic.measure, name, sides, args.threads)
+        elif part == "runtimes":
+            peers = [peer for peer in runtimes.installed_peers() if peer not in args.without]
+            for name in runtimes.JOBS:
+                yield name, results.runtimes, partial(runtimes.measure, name, peers, args.seconds)
         else:
             for job in jobs_of(part):
                 yield (
@@ -99,7 +108,7 @@ def _save(results: Results, folder: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if unknown := [part for part in args.parts if part not in (*PARTS, *SELECTIONS)]:
+    if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     if args.threads < 1:
         parser.error("--threads must be at least 1")
@@ -119,7 +128,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _measure(steps, partial(_save, results, args.out))
     print(table.markdown(results))
     print(f"Saved in {args.out}", file=sys.stderr)
-    sides = (item for row in results.run_time for item in row["sides"].items())
+    judged = (*results.run_time, *results.streams, *results.runtimes)
+    sides = (item for row in judged for item in row["sides"].items())
     return 0 if all(measured["exact"] for side, measured in sides if "ours" in side) else 1
 
 

@@ -71,13 +71,19 @@ class ColdStarts:
 
     def _first_call(self, side: str, subject: dict[str, Any]) -> dict[str, float]:
         home = self._scratch / side
+        request = {"side": side, "threads": self._threads, "subject": subject}
         # Stock keeps its header under the temporary folder, wherever its cache is.
         variables = {"TMPDIR": str(home), "TORCHINDUCTOR_CACHE_DIR": str(home / "cache")}
-        request = json.dumps({"side": side, "threads": self._threads, "subject": subject})
-        command = [sys.executable, "-m", "tools.benchmark.first_call", request]
-        done = subprocess.run(
-            command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"the first call failed for {request}:\n{done.stderr}")
-        return json.loads(done.stdout.splitlines()[-1])
+        return in_fresh_process("tools.benchmark.first_call", request, **variables)
+
+
+def in_fresh_process(module: str, request: dict[str, Any], **variables: str) -> Any:
+    """What the module prints last, as JSON. None of this backend's settings are passed on."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("INDUCTOR_SAFE")}
+    command = [sys.executable, "-m", module, json.dumps(request)]
+    done = subprocess.run(
+        command, cwd=ROOT, env=inherited | variables, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{module} failed for {request}:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])

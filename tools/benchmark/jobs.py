@@ -9,7 +9,7 @@ from typing import Any
 
 from tools.benchmark import models, whole_jobs
 from tools.benchmark.suite import Built, Call, Prepare, Wrap
-from tools.benchmark.workloads import SELECTIONS, SUITES
+from tools.benchmark.workloads import SUITES
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,6 @@ def _workload(suite: str, name: str, build: Callable[[], Built]) -> Job:
 
 
 def jobs_of(suite: str) -> list[Job]:
-    if suite in SELECTIONS:
-        by_name = {job.name: job for part in SUITES for job in jobs_of(part)}
-        return [by_name[name] for name in SELECTIONS[suite].split()]
     if suite == "whole_jobs":
         jobs = whole_jobs.JOBS.items()
         return [Job(suite, name, load, None, name in whole_jobs.FROZEN_JOBS) for name, load in jobs]

@@ -15,6 +15,8 @@ from tools.benchmark.suite import Call, Prepare, Wrap
 GPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DINOV2 = "facebook/dinov2-small"
+RESNET18, RESNET50 = "microsoft/resnet-18", "microsoft/resnet-50"
 
 TOKENS = 64
 SENTENCES = 8
@@ -27,7 +29,7 @@ def load(name: str, layers: int | None, dtype: torch.dtype = torch.float32) -> A
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    kind = transformers.AutoModel if name == MINILM else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForCausalLM if name in (GPT2, SMOLLM2) else transformers.AutoModel
     cut = {"num_hidden_layers": layers} if layers else {}
     return kind.from_pretrained(name, dtype=dtype, **cut)
 

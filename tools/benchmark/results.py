@@ -41,6 +41,8 @@ class Results:
     machine: dict[str, Any]
     run_time: list[Row] = field(default_factory=list)
     compile_time: list[Row] = field(default_factory=list)
+    streams: list[Row] = field(default_factory=list)
+    runtimes: list[Row] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1) + "\n"
@@ -56,10 +58,10 @@ class Results:
                 raise ValueError(f"{path} and {paths[0]} differ in machine, versions or threads")
 
         def rows(kind: str) -> list[Row]:
-            every = (row for run in runs for row in run[kind])
+            every = (row for run in runs for row in run.get(kind, ()))
             return list({(r["suite"], r["name"], r.get("layers")): r for r in every}.values())
 
-        return cls(runs[0]["machine"], rows("run_time"), rows("compile_time"))
+        return cls(runs[0]["machine"], *(rows(kind.name) for kind in dataclasses.fields(cls)[1:]))
 
     def by_suite(self) -> dict[str, list[Row]]:
         suites: dict[str, list[Row]] = {}

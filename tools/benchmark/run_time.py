@@ -39,7 +39,7 @@ def measure(job: Job, sides: Sequence[str], budget: float, progress: Progress) -
     progress("measuring")
     # The second call is judged, since a run-time check takes part in the first.
     expected = _results(calls["eager"])
-    exact = {s: s == "eager" or _agree(_results(calls[s]), expected) for s in sides}
+    exact = {s: s == "eager" or agree(_results(calls[s]), expected) for s in sides}
     del expected
     peaks = {side: memory.peak_bytes(call) for side, call in calls.items()}
     traffic = memory.least_traffic(job.build()) if job.build else None
@@ -64,7 +64,7 @@ def _results(call: Call) -> list[Any]:
     return tree_leaves(call())
 
 
-def _agree(actual: list[Any], expected: list[Any]) -> bool:
+def agree(actual: list[Any], expected: list[Any]) -> bool:
     return len(actual) == len(expected) and all(
         same_bits(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else repr(a) == repr(b)
         for a, b in zip(actual, expected, strict=True)

@@ -23,6 +23,15 @@ _WHOLE_JOBS_KEY = """\
 "Frozen" is stock with `freezing=True`, and "frozen vs best" compares this backend with that option
 to the fastest of eager, stock and frozen stock."""
 
+_STREAMS_KEY = """\
+Speed is eager's time over the backend's, on the last two thirds of the requests, stalls included.
+Start-up is the seconds lost to eager on the first third, with an empty cache."""
+
+_RUNTIMES_KEY = """\
+Milliseconds for one call. "Best" is the fastest other side."""
+
+_THREADS_KEY = "The time on one thread, over the time on all."
+
 _COMPILE_TIME_KEY = """\
 Seconds until the first call returns in a fresh process, ours with its default check. "Once" is
 paid once on a machine and is in no other column: stock's header, and our self-check of the forms
@@ -31,6 +40,13 @@ that this program needs. A cold start has nothing else in its cache."""
 
 def markdown(results: Results) -> str:
     blocks = [f"{results.setting()}, {results.machine['compiler']}."]
+    if rows := results.streams:
+        blocks += ["### Streams", _STREAMS_KEY, _table(map(_stream, [*rows, _all_streams(rows)]))]
+    if rows := results.runtimes:
+        ratios = {row["name"]: _runtime_speedup(row) for row in rows}
+        blocks += ["### Runtimes", _RUNTIMES_KEY, _table(map(_runtime, rows))]
+        blocks.append(f"Against best: {_mean_and_worst(ratios)}.")
+        blocks += ["### Threads", _THREADS_KEY, _table(map(_scaling, rows))]
     if results.run_time:
         blocks.append(_RUN_TIME_KEY)
     for suite, rows in results.by_suite().items():
@@ -48,7 +64,8 @@ def markdown(results: Results) -> str:
 
 
 def one_line(row: Row) -> str:
-    cells = _compile_time(row) if "layers" in row else _run_time(row)
+    cells_of = {"streams": _stream, "runtimes": _runtime}.get(row["suite"], _run_time)
+    cells = _compile_time(row) if "layers" in row else cells_of(row)
     return ", ".join(f"{head} {text}" for head, text in cells.items() if head)
 
 
@@ -66,6 +83,41 @@ def _peers(rows: Sequence[Row]) -> dict[str, tuple[str, ...]]:
 
 def _milliseconds(measured: Row) -> str:
     return f"{measured['seconds'] * 1e3:.2f}{'' if measured['exact'] else ' ≠'}"
+
+
+def _stream(row: Row) -> dict[str, str]:
+    sides = row["sides"].items()
+    speeds = {
+        f"{side} speed": f"{x['speed']:.2f}x{'' if x['exact'] else ' ≠'}" for side, x in sides
+    }
+    starts = {f"{side} start-up": f"{x['start_up_seconds']:.0f} s" for side, x in sides}
+    return {"": row["name"]} | speeds | starts
+
+
+def _all_streams(rows: Sequence[Row]) -> Row:
+    sides = {}
+    for side in (side for side in rows[0]["sides"] if all(side in row["sides"] for row in rows)):
+        each = [row["sides"][side] for row in rows]
+        sides[side] = {
+            "speed": statistics.geometric_mean(x["speed"] for x in each),
+            "start_up_seconds": sum(x["start_up_seconds"] for x in each),
+            "exact": all(x["exact"] for x in each),
+        }
+    return {"name": "Geometric mean; total", "sides": sides}
+
+
+def _runtime_speedup(row: Row) -> float:
+    return speedup(row, "ours frozen", [side for side in row["sides"] if side != "ours frozen"])
+
+
+def _runtime(row: Row) -> dict[str, str]:
+    times = {side: _milliseconds(measured) for side, measured in row["sides"].items()}
+    return {"": row["name"], **times, "vs best": f"{_runtime_speedup(row):.2f}x"}
+
+
+def _scaling(row: Row) -> dict[str, str]:
+    gains = {side: x["one_thread_seconds"] / x["seconds"] for side, x in row["sides"].items()}
+    return {"": row["name"]} | {side: f"{gain:.2f}x" for side, gain in gains.items()}
 
 
 def _frozen_speedup(row: Row) -> float:

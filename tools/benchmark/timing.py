@@ -19,13 +19,16 @@ def _seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def medians_in_turns(calls: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:
+def medians_in_turns(
+    calls: Mapping[str, Callable[[], Any]], budget: float, pause: float = 0
+) -> dict[str, float]:
     """The median seconds of each call, over as many rounds as fit in `budget` seconds."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     is_long = min(map(_seconds, calls.values())) > LONG_CALL_SECONDS
     order, rounds, deadline = list(calls), 0, time.perf_counter() + budget
     while rounds < FEWEST_ROUNDS or time.perf_counter() < deadline:
         for name in order:
+            time.sleep(pause)
             if not is_long:
                 calls[name]()  # refills the caches that the other sides emptied
             repeats = 1 if is_long else TIMED_CALLS_PER_TURN

@@ -25,7 +25,7 @@ class Served(nn.Module):
         return self.call(self.model, *args)
 
 
-def _tokens(rows: int, length: int) -> Tensor:
+def tokens(rows: int, length: int) -> Tensor:
     return torch.randint(1000, 20000, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
@@ -43,11 +43,11 @@ def contrastive_loss(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 def _embedding(rows: int, length: int) -> Prepare:
-    return _inference(load(MINILM, None), sentence_vectors, _tokens(rows, length))
+    return _inference(load(MINILM, None), sentence_vectors, tokens(rows, length))
 
 
 def _prompt(name: str, layers: int, length: int, dtype: torch.dtype = torch.float32) -> Prepare:
-    return _inference(load(name, layers, dtype), logits, _tokens(1, length))
+    return _inference(load(name, layers, dtype), logits, tokens(1, length))
 
 
 def _resnet18() -> Prepare:
@@ -87,13 +87,13 @@ FROZEN_JOBS: dict[str, Callable[[], Prepare]] = {
     "minilm_one_query": partial(_embedding, 1, 14),
     "minilm_batch": partial(_embedding, 8, 64),
     "distilgpt2_prompt": partial(_prompt, GPT2, 3, 48),
-    "smollm2_decode_one": lambda: decoding_of(load(SMOLLM2, 6), _tokens(1, 32)),
-    "smollm2_decode_eight": lambda: decoding_of(load(SMOLLM2, 6), _tokens(8, 32)),
+    "smollm2_decode_one": lambda: decoding_of(load(SMOLLM2, 6), tokens(1, 32)),
+    "smollm2_decode_eight": lambda: decoding_of(load(SMOLLM2, 6), tokens(8, 32)),
     "smollm2_prompt_bfloat16": partial(_prompt, SMOLLM2, 6, 32, torch.bfloat16),
     "resnet18": _resnet18,
 }
 JOBS: dict[str, Callable[[], Prepare]] = {
     **FROZEN_JOBS,
-    "minilm_gradients": lambda: training_of(load(MINILM, 3), contrastive_loss, (_tokens(8, 24),)),
+    "minilm_gradients": lambda: training_of(load(MINILM, 3), contrastive_loss, (tokens(8, 24),)),
     "adamw_step": _adamw_step,
 }
