@@ -15,6 +15,7 @@ import torch
 from inductor_safe.compat.dynamo import (
     AttrSource,
     GetAttrBuiltinVariable,
+    GetAttrVariable,
     GlobalSource,
     GuardBuilder,
     InstructionTranslatorBase,
@@ -74,6 +75,12 @@ def next_opname(translator: Any) -> str:
 
 
 def type_of(variable: Any) -> type:
+    # Dynamo would find the type of a container's method by guarding on all that it holds.
+    if type(variable) is GetAttrVariable and variable.py_type is None:
+        owner = type_of(variable.obj)
+        method = getattr(owner, variable.name, None) if owner in (dict, list) else None
+        if type(method) is types.MethodDescriptorType:
+            return types.BuiltinMethodType
     try:
         return variable.python_type()
     except NotImplementedError:

@@ -166,3 +166,20 @@ def test_the_recompile_limit_is_a_fallback():
         with pytest.raises(FallbackError, match="recompile limit"):
             strict(x, "bb")
     assert heard[-1].reason.cause is Cause.RECOMPILE_LIMIT
+
+
+def test_one_lookup_in_a_dict_guards_on_none_of_its_other_entries():
+    class Config:
+        def __getattribute__(self, name):
+            renamed = super().__getattribute__("__dict__").get("renamed", {})
+            return super().__getattribute__(renamed.get(name, name))
+
+    config = Config()
+    config.gain, config.labels = 2, {0: "cat"}
+    run = torch.compile(lambda x: x * config.gain, backend=without_kernels, fullgraph=True)
+    run(GOOD)
+    config.labels[1] = "dog"
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_bits(run(GOOD), GOOD * 2)
+    config.renamed, config.other = {"gain": "other"}, 3
+    assert_same_bits(run(GOOD), GOOD * 3)

@@ -139,7 +139,7 @@ def guard_classes(cls: type, name: str, start: int = 0) -> Any:
         if is_programs(owner) or (is_method and _is_layer(owner)):
             if is_here and not hasattr(type(vars(owner)[name]), "__get__"):
                 # Dynamo would read equal constants of two classes from the first of them.
-                getattr(output, "mro_source_cache", {}).clear()
+                getattr(output, "mro_source_cache", {}).pop((id(vars(owner)[name]), name), None)
             else:
                 guard_class_entry(owner, name)
         if is_here:
