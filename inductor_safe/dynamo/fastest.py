@@ -6,12 +6,13 @@ its own, which is tried again at growing intervals.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 import statistics
 import time
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.decisions import SLOWER, Cause
-from inductor_safe.dynamo.patching import always, wrappers_of_ours
+from inductor_safe.dynamo.patching import always, is_ours, wrappers_of_ours
 from inductor_safe.dynamo.remedies import arguments_of, report_fallback
 from inductor_safe.fallback.fallback import because
 
@@ -70,6 +71,10 @@ class Race:
         self.countdown, self.is_eager = math.inf, False
 
 
+# The race that a call is part of, and our callback if that call runs uncompiled.
+_watching = contextvars.ContextVar[tuple[Race | None, Any]]("watching", default=(None, None))
+
+
 def _rounded(size: int) -> int:
     """To four binary digits, so that sizes which never come back still make pairs."""
     dropped = max(0, size.bit_length() - 4)
@@ -86,6 +91,25 @@ def _elements(values: Iterable[Any], is_outermost: bool = True) -> int:
     return count
 
 
+def _run_for(race: Race, ours: Any, way: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    token = _watching.set((race, ours))
+    try:
+        return way(*args, **kwargs)
+    finally:
+        _watching.reset(token)
+
+
+def _notice_other_backends(choose: Any, callback: Any) -> Any:
+    """Our trace takes in a function that another backend has compiled. Uncompiled, its caller
+    would get that backend's bits, so this call compiles it with ours and the race ends.
+    """
+    race, ours = _watching.get()
+    if race and callable(callback) and not is_ours(callback):
+        race.stay_compiled()
+        callback = ours or callback
+    return choose(callback)
+
+
 def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
     compiled: Any = wrap(context, function)
     wrappers = wrappers_of_ours(getattr(context, "callback", None))
@@ -100,7 +124,10 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
         if race.countdown > 0 or profiler_enabled() or not has_default_stance():
             return compiled(*args, **kwargs)
         is_eager, nodes, start = race.wants_eager(size), get_sequence_nr(), time.perf_counter()
-        result = (eager if is_eager else compiled)(*args, **kwargs)
+        ours, way = (context.callback, eager) if is_eager else (None, compiled)
+        result = _run_for(race, ours, way, args, kwargs)
+        if race.countdown == math.inf:
+            return result
         ratio = race.note(size, time.perf_counter() - start, was_eager=is_eager)
         if torch.is_grad_enabled() and get_sequence_nr() != nodes:
             race.stay_compiled()  # The time of its backward pass is not known.
@@ -122,9 +149,11 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
         key = size.bit_length() & ~1 | has_gradients
         race = races.get(key) or races.setdefault(key, Race())
         race.countdown -= 1
-        if race.countdown > 0:
-            return (eager if race.is_eager else compiled)(*args, **kwargs)
-        return try_one(race, size, args, kwargs)
+        if race.countdown <= 0:
+            return try_one(race, size, args, kwargs)
+        if race.is_eager:
+            return _run_for(race, context.callback, eager, args, kwargs)
+        return compiled(*args, **kwargs)
 
     eval_frame.skip_code(call.__code__)  # type: ignore[attr-defined]
     # It stands in the place of Dynamo's wrapper, and is taken off as that one is.
@@ -132,4 +161,7 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
     return call
 
 
-PATCHES = (always(DynamoContext, "__call__", _with_a_choice),)
+PATCHES = (
+    always(DynamoContext, "__call__", _with_a_choice),
+    always(eval_frame, "_callback_from_stance", _notice_other_backends),
+)

@@ -83,6 +83,17 @@ def test_it_stays_compiled_where_faults_are_looked_for_or_gradients_follow(
         assert compiled_sizes
 
 
+@pytest.mark.parametrize("first_use", [0, 70])
+def test_no_call_gets_the_bits_of_another_backend_that_the_trace_takes_in(
+    compiled_sizes, first_use
+):
+    inner = torch.compile(lambda x: x * 3, backend=lambda *_: lambda x: (x,), fullgraph=True)
+    outer = lambda x, is_used: (inner(x) if is_used else x * 3) + 1  # noqa: E731
+    run, x = torch.compile(outer, backend="inductor_safe", options=DEFAULTS), torch.randn(9)
+    for turn in range(80):
+        assert_same_bits(run(x, turn >= first_use), x * 3 + 1)
+
+
 def test_calls_under_another_stance_are_no_trial(compiled_sizes, monkeypatch):
     run = torch.compile(lambda x: x * 2 + 1, backend="inductor_safe", options=DEFAULTS)
     monkeypatch.delattr(fastest.Race, "note")
