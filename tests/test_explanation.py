@@ -43,6 +43,17 @@ def test_it_says_where_the_time_goes_and_what_follows(monkeypatch):
         assert ("will soon run uncompiled" in text) == (on_mismatch == "fallback")
 
 
+def test_a_function_that_can_be_called_only_once_is_explained_without_its_time():
+    batches = iter([torch.ones(3)])
+    text = str(explain(lambda: mixed_up(next(batches)), ()))
+    assert "1 kernel for 2 ops" in text
+    assert "It was not timed, since a further call raised StopIteration" in text
+
+
+def mixed_up(x):
+    return x * 3 + x
+
+
 def by_length(x):
     return x * torch._shape_as_tensor(x)
 

@@ -20,10 +20,12 @@ from inductor_safe.decisions import (
     ProductChoice,
     SourceLine,
 )
-from inductor_safe.errors import SettingError
+from inductor_safe.errors import InductorSafeError, SettingError
 from inductor_safe.explanation.timing import Timing, measure
+from inductor_safe.host.interruptions import comes_from_a_handler
 from inductor_safe.verification.audit import OURS, find_backend
 from inductor_safe.verification.per_function import raise_own_error
+from inductor_safe.verification.replay.observation import describe_error
 from inductor_safe.verification.replay.subject import Subject
 
 _REASONS_IN_SUMMARY, _OPS_FOR_A_REASON = 3, 4
@@ -35,6 +37,7 @@ class Explanation:
     graph_breaks: tuple[GraphBreak, ...] = ()
     timing: Timing | None = None
     may_run_uncompiled: bool = False
+    why_untimed: str | None = None
 
     def __str__(self) -> str:
         if not self.decisions:
@@ -48,7 +51,7 @@ class Explanation:
 
     def _times(self) -> list[str]:
         if (timing := self.timing) is None:
-            return []
+            return [f"It was not timed, since {self.why_untimed}"] if self.why_untimed else []
         parts = {
             "our kernels": timing.in_kernels,
             "ATen": timing.in_aten,
@@ -94,10 +97,15 @@ def explain(
             raise seen.error
         del seen
         runners = (functools.partial(subject.run_inside, way) for way in (run, subject.fn))
-        timing = measure(*runners) if heard else None
-    return Explanation(
-        tuple(heard), tuple(found), timing, backend.may_run_uncompiled(None, options)
-    )
+        timing, why_untimed = None, None
+        try:
+            timing = measure(*runners) if heard else None
+        except Exception as error:  # as when the first call has used up an iterator
+            if isinstance(error, InductorSafeError) or comes_from_a_handler(error):
+                raise
+            why_untimed = f"a further call raised {describe_error(error)}"
+    may_run_uncompiled = backend.may_run_uncompiled(None, options)
+    return Explanation(tuple(heard), tuple(found), timing, may_run_uncompiled, why_untimed)
 
 
 def _collecting_breaks(backend: Any) -> contextlib.AbstractContextManager[Iterable[GraphBreak]]:

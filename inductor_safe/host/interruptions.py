@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,6 +49,26 @@ def as_interruption(error: BaseException) -> BaseException:
     """What to raise for an `error` that is known to come from outside."""
     is_carried = isinstance(error, Exception) and getattr(_thread, "is_inside", False)
     return Interrupted(error) if is_carried else error  # type: ignore[arg-type]
+
+
+def comes_from_a_handler(error: BaseException) -> bool:
+    """For an `except` on the path of every call, where `delivered` would cost too much.
+
+    A handler that is no longer installed, or is no plain function, is known by its argument: the
+    frame that it has interrupted.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if len(frames) < 2:  # it was raised in C++
+        return False
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(
+        frame.f_code in handlers or any(_is_or_ends_in(x, caller) for x in frame.f_locals.values())
+        for caller, frame in itertools.pairwise(frames)
+    )
+
+
+def _is_or_ends_in(argument: Any, last: Any) -> bool:
+    return (argument[-1] if type(argument) is tuple and argument else argument) is last
 
 
 @contextlib.contextmanager

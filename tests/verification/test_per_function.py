@@ -1,6 +1,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -118,11 +119,12 @@ def test_a_training_step_leaves_no_trace():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     own_generator, history = torch.Generator().manual_seed(1), []
+    new, legacy = np.random.default_rng(0), np.random.RandomState(0)
 
     def step(x):
         global CALLS
         CALLS += 1
-        model.last = x.mul_(2)
+        model.last = x.mul_(float(new.random() + legacy.randn()))
         loss = model(x + torch.rand(4, generator=own_generator) + random.random()).square().sum()
         loss.backward()
         optimiser.step()
@@ -133,6 +135,7 @@ def test_a_training_step_leaves_no_trace():
     def everything():
         gradients = [parameter.grad for parameter in model.parameters()]
         generators = torch.get_rng_state(), own_generator.get_state(), random.getstate()
+        generators += (new.bit_generator.state, repr(legacy.get_state()[2:]))
         state = model.state_dict(), optimiser.state_dict(), hasattr(model, "last")
         return copy.deepcopy((x, gradients, generators, state, history, CALLS, TOTAL))
 

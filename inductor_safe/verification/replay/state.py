@@ -160,12 +160,17 @@ class Snapshot:
         def later(undo: Callable[..., Any], *args: Any) -> None:
             self._undo.append(functools.partial(undo, *args))
 
+        numpys = sys.modules.get("numpy.random")
         if isinstance(value, Tensor):
             self._remember_tensor(value)
         elif isinstance(value, torch.Generator):
             later(value.set_state, value.get_state())
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             later(value.setstate, value.getstate())
+        elif numpys and isinstance(value, numpys.RandomState):
+            later(value.set_state, value.get_state(legacy=False))
+        elif numpys and isinstance(value, numpys.Generator):
+            later(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, types.CellType):
             later(setattr, value, "cell_contents", _contents(value))
         elif isinstance(value, types.FunctionType):

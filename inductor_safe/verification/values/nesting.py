@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import types
 from collections.abc import Iterator, Mapping
@@ -55,7 +56,7 @@ def _children(value: Any) -> list[tuple[str, Any]] | None:
         return None
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", child) for key, child in value.items()]
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | collections.deque):
         return [(f"[{i}]", child) for i, child in enumerate(value)]
     if hasattr(value, "__dict__") or attributes(value):
         return [(f".{name}", child) for name, child in attributes(value).items()]

@@ -1,6 +1,8 @@
 """What `inductor-safe diff` sees of a run, and what it leaves uncompiled."""
 
+import collections
 import copy
+import decimal
 import json
 import os
 import pickle
@@ -58,6 +60,35 @@ def test_writes_that_no_version_counts_are_seen(tmp_path):
             torch.compile(update)(*arguments)
     seen = [set(entry["seen"]) for entry in entries(tmp_path / "run")]
     assert seen == [{"result", "args[0]", "args[1]"}] * 2
+
+
+KINDS = {
+    "set": lambda n: {(1, n), "a"},
+    "deque": lambda n: collections.deque([n]),
+    "bytearray": lambda n: bytearray([n]),
+    "decimal": decimal.Decimal,
+    "range": range,
+    "numpy scalar": np.float32,
+    "csr": lambda n: (torch.eye(3) * n).to_sparse_csr(),
+    "nested": lambda n: torch.nested.nested_tensor([torch.ones(k) * n for k in (1, 2)]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
+@pytest.mark.parametrize("is_returned", [True, False], ids=["returned", "written"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_value_is_compared(tmp_path, kind, is_returned):
+    def run(name, number):
+        def call(state):
+            return KINDS[kind](number) if is_returned else state.update(last=KINDS[kind](number))
+
+        with Journal(tmp_path / name, None).kept():
+            torch.compile(call)({})
+        return FinishedRun(tmp_path / name, None)
+
+    first = run("first", 2)
+    assert first_divergence(first, run("same", 2)) is None
+    assert first_divergence(first, run("other", 3)).differences
 
 
 def with_forked_workers(file, tasks):
