@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import inductor_safe
-from inductor_safe.deployment import provenance
 from inductor_safe.errors import PackageError
+from inductor_safe.host.determinants import package_facts
 from inductor_safe.tensors.bits import same_bits
 from inductor_safe.verification.reports import repro_script
 from tests.released.later_program import Scorer, rows
@@ -59,7 +59,7 @@ def test_a_released_package_opens_wherever_it_did():
     except PackageError as error:
         facts = re.findall(r"\n  (.+?): built for", str(error))
         assert facts and set(facts) <= stored_facts().keys(), error
-        assert any(provenance.facts()[fact] != stored_facts()[fact] for fact in facts)
+        assert any(package_facts()[fact] != stored_facts()[fact] for fact in facts)
         return
     for x in (rows(1), rows(8), rows(301)):
         assert same_bits(loaded(x, shift=0.5), Scorer()(x, shift=0.5))
