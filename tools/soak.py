@@ -89,8 +89,8 @@ def compile_something_new(seed: int, dies: bool) -> None:
     )
 
 
-class RequestTimeout(Exception):
-    pass
+class RequestTimeout(TimeoutError, RuntimeError):
+    """Of the two classes that an `except` is likeliest to take for an error of its own."""
 
 
 class Soak:

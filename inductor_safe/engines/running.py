@@ -16,6 +16,7 @@ from inductor_safe.build.pages import embedding_gradient, in_huge_pages
 from inductor_safe.compat.core import empty_strided_cpu, get_mkldnn_enabled, reinterpret_tensor
 from inductor_safe.compat.kernels import RecordFunctionFast
 from inductor_safe.decisions import KernelDeclined, record
+from inductor_safe.host.interruptions import comes_from_a_handler
 from inductor_safe.kernels.sites import Site, names_for
 
 
@@ -67,5 +68,7 @@ def view_or_copy(view: Callable[..., Any], tensor: torch.Tensor, sizes: Sequence
     """A traced `reshape` is recorded as a view, which other strides than the traced ones forbid."""
     try:
         return view(tensor, sizes)
-    except RuntimeError:
+    except RuntimeError as error:
+        if comes_from_a_handler(error):
+            raise
         return tensor.reshape(sizes)  # raises the same error if the sizes are to blame

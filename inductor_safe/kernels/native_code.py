@@ -13,6 +13,7 @@ import torch
 
 from inductor_safe.build.library import Source, load_kernels
 from inductor_safe.build.templates import filled
+from inductor_safe.host import interruptions
 from inductor_safe.ir.dtypes import CPP_TYPES
 from inductor_safe.kernels.registry import FLOATS, Microkernel, microkernels
 
@@ -62,7 +63,8 @@ def support_source() -> _Exports:
 
 
 def _address(source: _Exports, function: str) -> int:
-    table: Any = load_kernels([source])[source.name]
+    with interruptions.delivered():
+        table: Any = load_kernels([source])[source.name]
     return ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))[source.functions.index(function)]
 
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import signal
-import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,6 +27,7 @@ from inductor_safe.errors import InductorSafeError
 from inductor_safe.fallback.eager_graph import run_eagerly
 from inductor_safe.fallback.limits import Limit, callers_line
 from inductor_safe.host.ambient import Autocast, ProcessState, set_generator
+from inductor_safe.host.interruptions import comes_from_a_handler
 
 # Parts of the names of the calls that can raise because of a tensor's values.
 _RAISE_ON_VALUES = (
@@ -138,11 +137,6 @@ def _note_call(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: An
         leave_to_python("a call that may raise after a write that cannot be undone")
 
 
-def _comes_from_a_signal(error: BaseException) -> bool:
-    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
 def _autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
@@ -170,7 +164,7 @@ class _UndoableGraph:
         try:
             return self._compiled(*inputs)
         except Exception as error:
-            if isinstance(error, InductorSafeError) or _comes_from_a_signal(error):
+            if isinstance(error, InductorSafeError) or comes_from_a_handler(error):
                 raise
             with self._undone(inputs, copies, generator, modes):
                 is_programs_own = self._raises_in_eager(inputs)

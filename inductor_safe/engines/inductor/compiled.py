@@ -39,6 +39,7 @@ from inductor_safe.engines.python_wrapper import WrapperWriter
 from inductor_safe.engines.running import Script, as_event, run_source
 from inductor_safe.fallback.inspection import MOST_COPIED_BYTES, KernelComparison
 from inductor_safe.host import determinants
+from inductor_safe.host.interruptions import comes_from_a_handler
 from inductor_safe.host.plain_eager import flushes_denormals
 from inductor_safe.kernels.sites import sources_for
 from inductor_safe.selection.choices import Selection
@@ -84,7 +85,8 @@ class CompiledSegment:
             try:
                 return self._run_kernels(arguments)
             except _OF_KERNELS_AND_ATEN as error:
-                if self.code.writes_to_inputs and NOTHING_WRITTEN not in str(error):
+                has_written = self.code.writes_to_inputs and NOTHING_WRITTEN not in str(error)
+                if has_written or comes_from_a_handler(error):
                     raise
                 log.debug("%s gave up: %r", self.code.name, error)
                 failure = None if _IS_A_DECLINE.search(str(error)) else repr(error)

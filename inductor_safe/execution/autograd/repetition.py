@@ -13,6 +13,7 @@ from torch import Tensor
 from inductor_safe.capture.edges import Tape, Target, target_of
 from inductor_safe.capture.plans import ForwardPlan, Request
 from inductor_safe.host.generator import drawing_from, in_use
+from inductor_safe.host.interruptions import comes_from_a_handler
 
 Gradients = Sequence[Tensor | None]
 
@@ -62,7 +63,9 @@ class Start:
         tensors = [self.inputs[index] for index in self._held]
         try:
             return [tensor._version for tensor in tensors]
-        except RuntimeError:
+        except RuntimeError as error:
+            if comes_from_a_handler(error):
+                raise
             return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
     def arguments(self) -> list[Any] | None:

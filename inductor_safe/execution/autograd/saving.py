@@ -13,6 +13,7 @@ from inductor_safe.capture.signature import Values
 from inductor_safe.compat.core import current_graph_task_id, top_saved_tensors_default_hooks
 from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, Start
 from inductor_safe.execution.building import BuiltBackward
+from inductor_safe.host.interruptions import comes_from_a_handler
 
 _FREED = "Trying to backward through the graph a second time. Specify retain_graph=True"
 _OVERWRITTEN = (
@@ -87,9 +88,9 @@ class SavedByNode:
         if self._recomputed_in is None:
             try:
                 saved.tensors = ctx.saved_tensors
-            except RuntimeError:
+            except RuntimeError as error:
                 raw = ctx._raw_saved_tensors
-                if built is None or any(tensor.unpack_hook for tensor in raw):
+                if built is None or any(t.unpack_hook for t in raw) or comes_from_a_handler(error):
                     raise
                 places = enumerate(raw, len(saved.others))
                 saved.tensors = [t.data if k in built.unread else t.unpack() for k, t in places]

@@ -76,8 +76,8 @@ class FusedUpdates:
             with UpdateRecorder(stand_ins) as recorder:
                 update.run_on([[*stand_ins, *steps]])
         except (NotElementwise, RuntimeError) as error:  # eager's own error is raised by its run
-            if type(error) not in (NotElementwise, RuntimeError, NotImplementedError):
-                raise  # such as a timeout from the program's signal handler
+            if interruptions.comes_from_a_handler(error):
+                raise
             log.debug("an optimizer's update runs eagerly: %s", error)
             return False
         key = (dtype, count, *recorder.calls)

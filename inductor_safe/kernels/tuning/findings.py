@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.decisions import log
-from inductor_safe.host import environment
+from inductor_safe.host import environment, interruptions
 from inductor_safe.kernels.family import Problem, Recipe
 
 K = TypeVar("K")
@@ -75,7 +75,8 @@ class Findings:
     def range(self, problem: Problem) -> Range:
         key = _key(problem)
         if (known := self._ranges.get(key)) is None:
-            content = read_sealed(self._path(key))
+            with interruptions.delivered():  # a `TimeoutError` is an `OSError`
+                content = read_sealed(self._path(key))
             known = pickle.loads(content) if content else Range()
             put(self._ranges, key, known, _MOST_RANGES)
         return known

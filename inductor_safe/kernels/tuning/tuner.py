@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from inductor_safe.decisions import log
-from inductor_safe.host import forking
+from inductor_safe.host import forking, interruptions
 from inductor_safe.host.plain_eager import flushes_denormals, plain_eager
 from inductor_safe.kernels.family import Operands, Problem, Recipe, Stage, Trial
 from inductor_safe.kernels.launch import KernelFailed, Runner
@@ -86,7 +86,7 @@ def _turn(*, waits: bool) -> Iterator[bool]:
         yield False
         return
     try:
-        with torch.inference_mode(False), plain_eager():
+        with interruptions.delivered(), torch.inference_mode(False), plain_eager():
             yield True
     except KernelFailed as error:
         log.debug("tuning is put off: %s", error)
