@@ -48,5 +48,6 @@ def test_a_failed_build_exits_1_and_the_rest_is_still_shown(capsys, monkeypatch)
 def test_full_lists_the_forms_that_are_switched_off(capsys, monkeypatch):
     off = selfcheck.Verdict("aten.lerp", torch.float32, None, "3 of 9 differ")
     monkeypatch.setattr(SELF_CHECK, "check_every_form", lambda: [off])
+    monkeypatch.setattr("inductor_safe.forms.estimates.gain", lambda _: 1.0)
     assert main(["doctor", "--full"]) == 0
     assert "aten.lerp on torch.float32 is left to ATen: 3 of 9 differ" in capsys.readouterr().out

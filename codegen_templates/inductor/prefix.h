@@ -13,6 +13,7 @@
 #include <stdexcept>
 
 #include "reduce/moments.h"
+#include "math/estimates.h"
 #include "math/onednn.h"
 #include "runtime/runs.h"
 #include "reduce/variance.h"

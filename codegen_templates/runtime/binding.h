@@ -18,6 +18,7 @@ struct PyMethodDef {
 };
 #pragma GCC visibility push(default)
 long long PyLong_AsLongLong(PyObject*);
+PyObject* PyLong_FromVoidPtr(void*);
 double PyFloat_AsDouble(PyObject*);
 PyObject* PyBool_FromLong(long);
 PyObject* PyErr_Occurred();

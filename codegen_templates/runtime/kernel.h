@@ -4,6 +4,7 @@
 #include "runtime/binding.h"
 #include "reduce/gradient_sums.h"
 #include "reduce/moments.h"
+#include "math/estimates.h"
 #include "math/onednn.h"
 #include "simd/transposed.h"
 #include "runtime/runs.h"

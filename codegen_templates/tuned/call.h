@@ -13,7 +13,6 @@ PyObject* PyBytes_FromStringAndSize(const char*, intptr_t);
 char* PyBytes_AsString(PyObject*);
 intptr_t PyBytes_Size(PyObject*);
 PyObject* PyDict_GetItem(PyObject*, PyObject*);
-PyObject* PyLong_FromVoidPtr(void*);
 PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 PyObject* PyTuple_GetItem(PyObject*, intptr_t);
 PyObject* PyTuple_Pack(intptr_t, ...);

@@ -14,6 +14,7 @@ from inductor_safe import compat, decisions, settings
 from inductor_safe.build import toolchain
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.errors import InductorSafeError
+from inductor_safe.forms import estimates
 from inductor_safe.testing import assert_same_bits
 from inductor_safe.verification.per_function import raise_own_error
 from inductor_safe.verification.replay.observation import describe_error
@@ -50,6 +51,7 @@ def examine(*, full: bool) -> int:
         "dangerous switches": _dangerous_switches,
         "test kernel": _build_one_kernel,
         "flush-to-zero": _flush_to_zero,
+        "math routines": lambda: _estimates(full),
         "forms": lambda: _forms(_verdicts(full), full),
     }
     width = max(map(len, facts)) + 2
@@ -111,6 +113,18 @@ def _build_one_kernel() -> str:
     if not any(isinstance(d, decisions.CompiledGraph) and d.kernels for d in heard):
         raise InductorSafeError("\n".join(["no kernel was built", *map(str, heard)]))
     return "built, and gives eager's bits"
+
+
+def _estimates(full: bool) -> str:
+    def status(function: str) -> str:
+        if estimates.stands_in(function):
+            return "ours, which has MKL's bits on every input"
+        if not full:
+            return "eager's (--full tries ours on every input)"
+        why_not = estimates.prove(function)
+        return f"eager's, since {why_not}" if why_not else status(function)
+
+    return "\n".join(f"{name.lower()} is {status(name)}" for name in estimates.FUNCTIONS)
 
 
 def _verdicts(full: bool) -> Sequence[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from inductor_safe.forms import estimates
 from inductor_safe.forms.call import Call, require
 from inductor_safe.host import environment
 from inductor_safe.ir.expr import (
@@ -129,4 +130,6 @@ def mkl_math(name: str, x: Expr) -> Expr | None:
     routine = ("vms" if x.dtype == torch.float32 else "vmd") + name
     if not all(map(environment.has_routine, (routine, environment.MKL_THREADS))):
         return None
+    if x.dtype == torch.float32 and estimates.stands_in(name):
+        return BlockCall(x.dtype, (x,), estimates.caller(name), routine, True)
     return BlockCall(x.dtype, (x,), "mkl_tile", routine)

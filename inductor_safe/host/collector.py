@@ -36,6 +36,23 @@ def only_young_generations() -> Iterator[None]:
     finally:
         with _lock:
             _release([other for other in _holders if other is not holder])
+        if not _holders:
+            _collect_if_due()
+
+
+def _collect_if_due() -> None:
+    """A full collection that was put off would otherwise stall some later call.
+
+    Python makes one only once its long-lived objects have grown by a quarter, and does not tell
+    whether they have. So it is given the chance.
+    """
+    thresholds = gc.get_threshold()
+    if thresholds[0] and gc.isenabled():
+        gc.set_threshold(1, 0, 0)
+        try:
+            _ = [set[None]() for _ in range(8)]
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def release_freed_memory() -> None:

@@ -243,6 +243,7 @@ class BlockCall(OnBlock):
 
     caller: str
     routine: str
+    is_faster: bool = False  # than the call that ATen makes
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,7 +20,7 @@ from inductor_safe.forms.needs import EVERY_NEED, Need, needs_of
 from inductor_safe.forms.table import aten, form_for
 from inductor_safe.forms.variants import Variant
 from inductor_safe.ir.dtypes import short_name
-from inductor_safe.ir.expr import ColumnSum, Load, cost, may_decline, walk
+from inductor_safe.ir.expr import BlockCall, ColumnSum, Load, cost, may_decline, walk
 from inductor_safe.ir.layout import Layout
 from inductor_safe.selection import calls
 from inductor_safe.selection.dry_run import dry_run
@@ -50,6 +50,7 @@ class Choice:
     has_tiles: bool
     has_tails: bool
     may_decline: bool
+    pays_alone: bool
 
     @property
     def keys(self) -> list[Key]:
@@ -197,6 +198,8 @@ class Selection:
             has_tiles=Need.TILES in needs,
             has_tails=Need.POSITION in needs,
             may_decline=any(map(may_decline, parts)),
+            pays_alone=form.pays_alone
+            or any(isinstance(p, BlockCall) and p.is_faster for p in parts),
         )
 
 

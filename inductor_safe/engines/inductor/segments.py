@@ -69,7 +69,7 @@ def _better_left_to_aten(
         users = (user for user, _ in tensors.uses(node))
         leads_to_form = any(x in selection.choices or x.target is operator.getitem for x in users)
         # Down columns, only what is computed on the way in makes up for ATen's finer threads.
-        pays = Need.COLUMNS not in choice.needs and (choice.form.pays_alone or leads_to_form)
+        pays = Need.COLUMNS not in choice.needs and (choice.pays_alone or leads_to_form)
         if is_write(selection, node) and len(names[tensors.storage(writes.target_of(node))]) > 1:
             yield node, Reason(Cause.OUTSIDE_FORM, "Inductor cannot see the target's other names")
         elif not (pays or follows_form or fuse_lone_ops):

@@ -113,7 +113,7 @@ class _Planner:
         if not any(a.node in self.stored or a.target or a.may_decline for a in step.anchors):
             return []
         op, *others = self._ops(step)
-        if others or self.fuse_lone_ops or self.selection.choices[op].form.pays_alone:
+        if others or self.fuse_lone_ops or self.selection.choices[op].pays_alone:
             return [step]
         operands = (self.tensors.root(x) for x in op.all_input_nodes)
         if all(x in self.selection.tuned and len(x.users) == 1 for x in operands):
