@@ -1,6 +1,6 @@
 """Compares the tuned kernels with ATen on random problems of each family.
 
-    python -m tools.sweep_products --products 2000 --convolutions 1000 --attentions 1000 --seed 1
+    python -m tools.sweep_products --products 999 --quantized 999 --convolutions 999 --attentions 999
 
 Each problem has random sizes, strides, offsets and thread count. One microkernel is drawn for it,
 fast or not, and goes through the checks that tuning makes. If it is admitted, it must give eager's
@@ -27,6 +27,7 @@ from inductor_safe.kernels.conv.problem import Convolution, Window
 from inductor_safe.kernels.family import Problem, Recipe, as_tuple
 from inductor_safe.kernels.launch import Runner
 from inductor_safe.kernels.matmul.problem import MatMul
+from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
 from inductor_safe.kernels.placement import Placement
 from inductor_safe.kernels.registry import microkernels
 from inductor_safe.tensors.bits import same_bits
@@ -85,6 +86,20 @@ def random_product(rng: random.Random) -> Problem:
     return _problem(rng, MatMul, (matrix(rows, terms), matrix(terms, columns), bias))
 
 
+def random_quantized_product(rng: random.Random) -> Problem:
+    while len((product := random_product(rng)).first.sizes) > 2 or 1 in product.second.sizes:
+        pass
+    left, right = (x._replace(dtype=torch.int8) for x in (product.first, product.second))
+    if rng.random() < 0.5:
+        return _problem(rng, WidenedMatMul, (product.first, right, product.operands[2]))
+    terms = max(left.sizes[1] // 4 * 4, 2) if rng.random() < 0.8 else left.sizes[1]
+    left, right = (
+        left._replace(sizes=(left.sizes[0], terms)),
+        right._replace(sizes=(terms, right.sizes[1])),
+    )
+    return _problem(rng, Int8MatMul, (left, right, None))
+
+
 def random_convolution(rng: random.Random) -> Problem:
     dtype, rank = rng.choice(DTYPES), rng.choice((1, 2, 2, 2, 2, 3))
     groups, channels, outputs = rng.choice((1, 1, 1, 2, 8)), _size(rng, 70), _size(rng, 50)
@@ -131,7 +146,10 @@ def _operand(placement: Placement | None, kind: str) -> Tensor | None:
         return None
     tensor = placement.empty()
     values = torch.randn(placement.span)
-    if kind == "wide":
+    if placement.dtype == torch.int8:
+        extremes = torch.tensor([-128, 127, 0])[torch.randint(3, values.shape)]
+        values = torch.randint(-128, 128, values.shape) if kind in ("plain", "wide") else extremes
+    elif kind == "wide":
         values *= 2.0 ** torch.randint(-6, 7, values.shape)
     elif kind == "signs":
         values = values.sign()
@@ -201,6 +219,7 @@ def outcome(problem: Problem, rng: random.Random) -> str:
 
 KINDS = {
     "products": random_product,
+    "quantized": random_quantized_product,
     "convolutions": random_convolution,
     "attentions": random_attention,
 }

@@ -9,10 +9,11 @@
 namespace safe::tuned::matmul {
 
 // How a GEMM multiplies. Here each 32-bit word of a panel is one term, as a float.
-template <class Element>
+template <class Left, class Result = Left, class Packed = Left>
 struct InFloats {
-  using T = Element;
-  using Out = T;
+  using T = Left;
+  using Out = Result;
+  using Right = Packed;
   static constexpr int terms_in_word = 1;
   static constexpr bool may_be_unfused = true, has_doubts = true;
   using Multiplier = InFloats<float>;
@@ -20,9 +21,11 @@ struct InFloats {
   static SAFE_INLINE void add(Floats& sum, const float* left, Floats right) {
     accumulate<true>(sum, splat<lanes>(*left), right);
   }
+  template <class... Any>
+  static void finish(Any&...) {}
   static bool reads_in_place(const Operand& left) { return sizeof(T) == 4 && left.term == 1; }
   static constexpr auto stage_left = stage<T>;
-  static void pack_right(const T* from, Operand steps, int64_t columns, int64_t terms, float* to) {
+  static void pack_right(const Right* from, Operand steps, int64_t columns, int64_t terms, float* to) {
     pack(from, steps, columns, terms, to);
   }
 };
@@ -51,11 +54,12 @@ struct GemmTiles : PlainTiles {
       panel += stride * panel_width;
     }
     tile.ahead[0] = first, tile.ahead[1] = second;
+    Multiplier::finish(rows, step.count, sums);
   }
 };
 
 template <class How>
-struct Gemm : CutProduct<typename How::T, typename How::Out> {
+struct Gemm : CutProduct<typename How::T, typename How::Out, typename How::Right> {
   // The panels that are packed at once are to stay in a core's second cache.
   static constexpr int64_t group_bytes = (lanes == 16 ? 384 : 192) * 1024;
   const float* const packed;
@@ -88,6 +92,7 @@ struct Gemm : CutProduct<typename How::T, typename How::Out> {
 template <class How>
 class GemmHand {
   using T = typename How::T;
+  using Right = typename How::Right;
 
  public:
   GemmHand(const Gemm<How>& job, Member& member)
@@ -110,7 +115,7 @@ class GemmHand {
  private:
   const float* panels_for(const Part& part) {
     if (job_.packed) return job_.packed + part.first_column * job_.words;
-    const T* const from = job_.right_at(part.matrix, part.first_column);
+    const Right* const from = job_.right_at(part.matrix, part.first_column);
     const int64_t columns = part.last_column - part.first_column;
     float* const panels = room_.data + staged_floats_;
     if (from != packed_from_ || columns != packed_columns_)
@@ -192,7 +197,7 @@ class GemmHand {
     if (part.last_column == job.columns) return;
     const auto start = reinterpret_cast<uintptr_t>(job.right_at(part.matrix, part.last_column));
     if (job.packed || job.right_steps.term == 1) {
-      const int64_t bytes = tile_width * (job.packed ? 4 : word_bytes);
+      const int64_t bytes = tile_width * (job.packed ? 4 : right_word_bytes);
       const int64_t step = (bytes + row_tiles - 1) / uint32_t(row_tiles);
       const uintptr_t group =
           job.packed ? reinterpret_cast<uintptr_t>(job.packed + part.last_column * job.words) : start;
@@ -201,19 +206,20 @@ class GemmHand {
       return;
     }
     // A tile walks down one column of cache lines. Those that do are spread over the group.
-    const int64_t apart = greater_of<int64_t>(1, row_tiles * 64 / (tile_width * sizeof(T)));
-    const int64_t bytes = index / apart * 64, step = job.right_steps.term * word_bytes;
-    if (job.right_steps.line == 1 && index % apart == 0 && bytes <= job.group_width * int64_t(sizeof(T)))
+    const int64_t apart = greater_of<int64_t>(1, row_tiles * 64 / (tile_width * sizeof(Right)));
+    const int64_t bytes = index / apart * 64, step = job.right_steps.term * right_word_bytes;
+    if (job.right_steps.line == 1 && index % apart == 0 && bytes <= job.group_width * int64_t(sizeof(Right)))
       tile.ahead[1] = {start + bytes, step};
   }
 
   static constexpr int64_t word_bytes = sizeof(T) * How::terms_in_word;
+  static constexpr int64_t right_word_bytes = sizeof(Right) * How::terms_in_word;
   const Gemm<How>& job_;
   Member& member_;
   const int64_t staged_floats_;
   Workspace room_;
   TileBuffers<tile_rows, tile_width> buffers_;
-  const T* packed_from_ = nullptr;
+  const Right* packed_from_ = nullptr;
   int64_t packed_columns_ = 0;
 };
 

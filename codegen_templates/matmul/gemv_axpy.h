@@ -8,10 +8,10 @@
 
 namespace safe::tuned::matmul {
 
-template <class T>
+template <class T, class Right>
 class Axpys {
  public:
-  Axpys(const CutProduct<T>& job, Member& member)
+  Axpys(const CutProduct<T, T, Right>& job, Member& member)
       : job_(job),
         member_(member),
         strip_(greater_of<int64_t>(sums_in_cache / job.rows / 64, 1) * 64),
@@ -32,7 +32,7 @@ class Axpys {
   static constexpr int64_t sums_in_cache = 16384;
 
   template <bool Fused, int Depth>
-  __attribute__((noinline)) static void add_lines(const float* left, int64_t rows, const T* right,
+  __attribute__((noinline)) static void add_lines(const float* left, int64_t rows, const Right* right,
                                                   int64_t gap, int64_t columns, float* sums) {
     for (int64_t j = 0; j < columns; j += lanes) {
       Floats lines[Depth];
@@ -59,7 +59,7 @@ class Axpys {
 
   // Sums lie vector by vector, with the rows of one vector of columns side by side.
   void run_strip(int64_t matrix, int64_t first, int64_t columns) {
-    const CutProduct<T>& job = job_;
+    const CutProduct<T, T, Right>& job = job_;
     const int64_t rows = job.rows, size = rows * round_up(columns, lanes);
     float* const left = room_.data + (deepest_stack + 1) * rows * strip_;
     float* sums = room_.data - size;
@@ -109,17 +109,17 @@ class Axpys {
     });
   }
 
-  const CutProduct<T>& job_;
+  const CutProduct<T, T, Right>& job_;
   Member& member_;
   const int64_t strip_;
   Workspace room_;
 };
 
-template <class T, bool Turned = false>
+template <class T, bool Turned = false, class Right = T>
 int gemv_axpy(const int64_t* plan, const Call* call) {
-  CutProduct<T> job(plan, *call, Turned);
+  CutProduct<T, T, Right> job(plan, *call, Turned);
   job.cut(1, job.least_parts());
-  return run_parts<Axpys<T>>(job, *call);
+  return run_parts<Axpys<T, Right>>(job, *call);
 }
 
 template <class T>

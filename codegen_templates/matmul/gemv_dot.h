@@ -63,10 +63,10 @@ auto lane_summer(int64_t count) {
   return count >= 8 ? sum_lanes_by<Fused, lesser(lanes, 8), 1, T> : sum_lanes_by<Fused, 4, 1, T>;
 }
 
-template <class T>
+template <class T, class Right>
 class Dots {
  public:
-  Dots(const CutProduct<T>& job, Member& member)
+  Dots(const CutProduct<T, T, Right>& job, Member& member)
       : job_(job),
         member_(member),
         pitch_(round_up(job.terms, lanes)),
@@ -74,7 +74,7 @@ class Dots {
   bool has_memory() const { return room_.data; }
 
   [[gnu::noinline]] void run(int64_t index) {
-    const CutProduct<T>& job = job_;
+    const CutProduct<T, T, Right>& job = job_;
     const Part part = job.part(index);
     float* const left = room_.data + lanes * most_lanes;
     const int64_t term = job.left_steps.term;
@@ -89,7 +89,7 @@ class Dots {
     const int64_t gap = divide_up(part.last_column - part.first_column, lanes);
     for (int64_t column = part.first_column; column < part.first_column + gap; ++column) {
       const int64_t count = divide_up(part.last_column - column, gap);
-      const T* columns[lanes];
+      const Right* columns[lanes];
       for (int c = 0; c < lanes; ++c)
         columns[c] = job.right_at(part.matrix, column + lesser<int64_t>(c, count - 1) * gap);
       for (int64_t row = 0; row < job.rows; ++row) {
@@ -105,7 +105,7 @@ class Dots {
   }
 
  private:
-  static SAFE_INLINE Floats add_term(bool fused, const float* left, const T* const* columns,
+  static SAFE_INLINE Floats add_term(bool fused, const float* left, const Right* const* columns,
                                      int64_t k, Floats sums) {
     const Floats right =
         from_lanes<Floats>([&](int c) SAFE_LAMBDA { return scalar_at(columns[c] + k); });
@@ -113,7 +113,7 @@ class Dots {
                  : multiply_add<false>(splat<lanes>(left[k]), right, sums);
   }
 
-  Floats dot(const float* left, const T* const* columns, Floats bias) {
+  Floats dot(const float* left, const Right* const* columns, Floats bias) {
     const Lanes& plan = job_.plan.lanes;
     float* const lane_sums = room_.data;
     const Floats seed = splat<lanes>(job_.plan.order.zero());
@@ -127,7 +127,7 @@ class Dots {
       first[0] = sums[c];  // the terms before the first round go to lane 0
       write_vector(lane_sums + c * most_lanes, first);
     }
-    const auto sum_lanes = (plan.fused ? lane_summer<true, T> : lane_summer<false, T>)(plan.count);
+    const auto sum_lanes = (plan.fused ? lane_summer<true, Right> : lane_summer<false, Right>)(plan.count);
     sum_lanes(plan, left, columns, job_.right_steps.line, lane_sums);
     // Turned in place, square by square, so that a vector holds one lane of every column.
     for (int64_t lane = 0; lane < plan.count; lane += lanes) {
@@ -154,18 +154,18 @@ class Dots {
     return sums;
   }
 
-  const CutProduct<T>& job_;
+  const CutProduct<T, T, Right>& job_;
   Member& member_;
   const int64_t pitch_;
   Workspace room_;
   int64_t copied_ = -1;  // the matrix whose rows are in the workspace
 };
 
-template <class T, bool Turned = false>
+template <class T, bool Turned = false, class Right = T>
 int gemv_dot(const int64_t* plan, const Call* call) {
-  CutProduct<T> job(plan, *call, Turned);
+  CutProduct<T, T, Right> job(plan, *call, Turned);
   job.cut(1, job.long_parts());
-  return run_parts<Dots<T>>(job, *call);
+  return run_parts<Dots<T, Right>>(job, *call);
 }
 
 template <class T>

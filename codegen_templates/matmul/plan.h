@@ -26,13 +26,14 @@ struct Plan {
   Order order;
 };
 
-// A plan with its memory. `Out` differs from `T` only for integers.
-template <class T, class Out = T>
+// A plan with its memory. `T` is the type of `left`. The others differ only with int8 operands.
+template <class T, class Out = T, class Right = T>
 struct Product {
   int64_t batch, rows, columns, terms;
   Operand left_steps, right_steps;
   Matrix bias_steps, out_steps;
-  const T *left, *right;
+  const T* left;
+  const Right* right;
   const Out* bias;
   Out* out;
   const Plan& plan;
@@ -44,24 +45,25 @@ struct Product {
   Product(const int64_t* words, const Call& call, bool turned)
       : plan(*reinterpret_cast<const Plan*>(words)),
         shares(share_count(plan.batch * plan.rows * plan.columns * plan.terms)),
-        watched(Flags::to_watch<T>(plan.order)) {
+        watched(Flags::to_watch<Out>(plan.order)) {
     batch = plan.batch, rows = plan.rows, columns = plan.columns, terms = plan.terms;
     left_steps = plan.left, right_steps = plan.right, bias_steps = plan.bias, out_steps = plan.out;
-    left = static_cast<const T*>(call.operands[0]) + plan.first_row * plan.left.line;
-    right = static_cast<const T*>(call.operands[1]) + plan.first_column * plan.right.line;
+    const int64_t starts[] = {plan.first_row * plan.left.line, plan.first_column * plan.right.line};
+    left = static_cast<const T*>(call.operands[turned]) + starts[turned];
+    right = static_cast<const Right*>(call.operands[!turned]) + starts[!turned];
     bias = static_cast<const Out*>(call.operands[2]);
     if (bias) bias = bias_at(0, plan.first_row, plan.first_column);
     out = static_cast<Out*>(call.results[0]);
     out = out_at(0, plan.first_row, plan.first_column);
     if (!turned) return;
-    std::swap(rows, columns), std::swap(left, right), std::swap(left_steps, right_steps);
+    std::swap(rows, columns), std::swap(left_steps, right_steps);
     std::swap(bias_steps.row, bias_steps.column), std::swap(out_steps.row, out_steps.column);
   }
 
   const T* left_at(int64_t matrix, int64_t row) const {
     return left + matrix * left_steps.batch + row * left_steps.line;
   }
-  const T* right_at(int64_t matrix, int64_t column) const {
+  const Right* right_at(int64_t matrix, int64_t column) const {
     return right + matrix * right_steps.batch + column * right_steps.line;
   }
   const Out* bias_at(int64_t matrix, int64_t row, int64_t column) const {
@@ -77,7 +79,7 @@ struct Product {
   int64_t fine_parts() const { return divide_up(shares > 1 ? 12 * shares : 1, batch); }
   // Fewer, since weights that are read only once come fastest in long streams.
   int64_t long_parts() const {
-    const int64_t streams = terms * greater_of(rows, columns) * sizeof(T) >> 17;
+    const int64_t streams = terms * greater_of(rows, columns) * sizeof(Out) >> 17;
     return greater_of<int64_t>(1, lesser(fine_parts(), streams) / least_parts()) * least_parts();
   }
 };
@@ -88,9 +90,9 @@ struct Part {
 };
 
 // A product, cut into parts. Those that share their columns follow one another.
-template <class T, class Out = T>
-struct CutProduct : Product<T, Out> {
-  using Product<T, Out>::Product;
+template <class T, class Out = T, class Right = T>
+struct CutProduct : Product<T, Out, Right> {
+  using Product<T, Out, Right>::Product;
   int64_t parts, row_parts, column_parts;
 
   void cut(int64_t down, int64_t across) {

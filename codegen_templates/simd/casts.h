@@ -11,11 +11,13 @@ namespace safe {
 struct Bool { uint8_t bits; };
 struct Half { uint16_t bits; };
 struct BFloat16 { uint16_t bits; };
+struct WholeFloat { int8_t bits; };  // an int8 that is read as a float
 
 template <class T>
 constexpr bool is_float16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 template <class T>
-using Held = std::conditional_t<is_float16<T>, float, std::conditional_t<sizeof(T) < 4, int32_t, T>>;
+using Held = std::conditional_t<is_float16<T> || std::is_same_v<T, WholeFloat>, float,
+                                std::conditional_t<sizeof(T) < 4, int32_t, T>>;
 
 template <class V>
 using Words = Vec<uint32_t, lanes_of<V>>;

@@ -7,8 +7,12 @@ namespace safe {
 
 // The scalar that carries T's bits.
 template <class T>
-using Raw = std::conditional_t<is_float16<T>, uint16_t,
-                               std::conditional_t<std::is_same_v<T, Bool>, uint8_t, T>>;
+auto raw_of(T value) {
+  if constexpr (std::is_class_v<T>) return value.bits;
+  else return value;
+}
+template <class T>
+using Raw = decltype(raw_of(T{}));
 template <class T, int L>
 using Widened = Vec<std::conditional_t<sizeof(T) < 4, int32_t, T>, L>;
 
@@ -18,6 +22,7 @@ SAFE_INLINE Vec<Held<T>, lanes_of<V>> decode(V raw) {
   if constexpr (std::is_same_v<T, Bool>) return raw > 0;
   else if constexpr (std::is_same_v<T, BFloat16>) return (Vec<float, L>)((Words<V>)raw << 16);
   else if constexpr (std::is_same_v<T, Half>) return from_half_bits((Words<V>)raw);
+  else if constexpr (std::is_same_v<T, WholeFloat>) return __builtin_convertvector(raw, Vec<float, L>);
   else return raw;
 }
 
@@ -53,7 +58,7 @@ SAFE_INLINE Vec<Held<T>, L> load(const T* from, Full<L>) {
       asm("vcvtph2ps %1, %0" : "=v"(wide) : "m"(bytes));
       return (Vec<float, L>)wide;
     }
-    if constexpr (std::is_same_v<T, int8_t>) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(bytes));
+    if constexpr (std::is_same_v<Raw<T>, int8_t>) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(bytes));
     else if constexpr (std::is_same_v<T, int16_t>) asm("vpmovsxwd %1, %0" : "=v"(wide) : "m"(bytes));
     else if constexpr (sizeof(T) == 1) asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(bytes));
     else asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(bytes));

@@ -6,5 +6,6 @@ from inductor_safe.kernels.attention.problem import Attention
 from inductor_safe.kernels.conv.problem import Convolution
 from inductor_safe.kernels.family import Problem
 from inductor_safe.kernels.matmul.problem import MatMul
+from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
 
-FAMILIES: tuple[type[Problem], ...] = (MatMul, Convolution, Attention)
+FAMILIES: tuple[type[Problem], ...] = (MatMul, WidenedMatMul, Int8MatMul, Convolution, Attention)

@@ -65,6 +65,10 @@ def _has_few_rows(shape: Any, order: Order) -> bool:
     return shape.rows <= 112 and lies_in_rows and order.is_fused and order.lanes == 1
 
 
+def _has_words_of(count: int) -> Callable[[Any, Any], bool]:
+    return lambda problem, _: problem.terms % count == 0
+
+
 def _decodes(problem: Any, _: Any) -> bool:
     return problem.queries <= 4 and problem.width % 16 == 0 and not problem.options.is_causal
 
@@ -85,6 +89,8 @@ _X86, _ANY, _BF16 = ("avx2",), ("avx2", "neon"), ("avx512_bf16",)
 _FLOAT32, _BFLOAT16 = (torch.float32,), (torch.bfloat16,)
 _GEMM, _PAIRS = "matmul/gemm.h", "matmul/gemm_bf16_dot.h"
 _DOT, _AXPY, _TALL = "matmul/gemv_dot.h", "matmul/gemv_axpy.h", "matmul/gemm_packed_14x32.h"
+_WIDENED, _INTEGERS = "matmul/widened.h", "matmul/gemm_int8.h"
+_INT8, _VNNI = (torch.int8,), ("avx512_vnni",)
 
 MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm", "matmul", _GEMM, FLOATS, _ANY, _as_given(_is_wide)),
@@ -98,6 +104,15 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemv_dot_transposed", "matmul", _DOT, FLOATS, _X86, _turned(_is_dot), "lanes"),
     Microkernel("gemv_axpy", "matmul", _AXPY, FLOATS, _X86, _as_given(_is_axpy)),
     Microkernel("gemv_axpy_transposed", "matmul", _AXPY, FLOATS, _X86, _turned(_is_axpy)),
+    Microkernel("widened_gemm", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_wide), entry="gemm"),
+    Microkernel("widened_gemm_transposed", "widened", _WIDENED, FLOATS, _X86, _turned(_is_wide), entry="gemm_transposed"),
+    Microkernel("widened_gemm_bf16_dot_transposed", "widened", _WIDENED, _BFLOAT16, _BF16, _turned(_adds_pairs), "pairs", entry="gemm_bf16_dot_transposed"),
+    Microkernel("widened_gemv_dot", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_dot), "lanes", entry="gemv_dot"),
+    Microkernel("widened_gemv_axpy", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_axpy), entry="gemv_axpy"),
+    Microkernel("gemm_int16", "int8", _INTEGERS, _INT8, _X86, _has_words_of(2), "pairs"),
+    Microkernel("gemm_int16_transposed", "int8", _INTEGERS, _INT8, _X86, _has_words_of(2), "pairs"),
+    Microkernel("gemm_vnni", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
+    Microkernel("gemm_vnni_transposed", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
     Microkernel("conv_direct", "conv", "conv/direct.h", FLOATS, _X86, lambda problem, _: problem.rows > 1),
     Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2),
     Microkernel("flash_attention", "attention", "attention/flash.h", _FLOAT32, _X86, lambda *_: True),

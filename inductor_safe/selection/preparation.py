@@ -8,10 +8,14 @@ from torch.fx import Graph
 
 from inductor_safe.selection import foreach, writes
 from inductor_safe.selection.tensors import Tensors
+from inductor_safe.selection.widening import widen_inside_products
 
 
-def prepared(original: Graph) -> Graph:
-    """A copy with one op for each tensor of a `foreach`, and elementwise writes made functional."""
+def prepared(original: Graph, *, calls_sites: bool = True) -> Graph:
+    """A copy with one op for each tensor of a `foreach`, and elementwise writes made functional.
+
+    Without `calls_sites`, which a C++ wrapper cannot do, every call stays one that ATen can make.
+    """
     graph = Graph()
     graph.output(graph.graph_copy(original, {}))
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
@@ -20,4 +24,6 @@ def prepared(original: Graph) -> Graph:
     foreach.expand(graph, Tensors(graph))
     writes.bypass_results(graph)
     writes.make_functional(graph, Tensors(graph))
+    if calls_sites:
+        widen_inside_products(graph)
     return graph

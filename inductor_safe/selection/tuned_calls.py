@@ -49,9 +49,12 @@ class TunedCall:
 
 
 def tuned_call(node: Node, tensors: Tensors) -> TunedCall | None:
-    matches = ((family, family.match(node)) for family in FAMILIES if is_aten(node))
-    family, match = next((pair for pair in matches if pair[1]), (None, None))
-    if family is None or match is None:
+    calls = (_call_of(family, node, tensors) for family in FAMILIES if is_aten(node))
+    return next(filter(None, calls), None)
+
+
+def _call_of(family: type[Problem], node: Node, tensors: Tensors) -> TunedCall | None:
+    if (match := family.match(node)) is None:
         return None
     given = [operand for operand in match.operands if operand is not None]
     layouts = [layout for operand in given if (layout := tensors.layout(operand))]
@@ -73,7 +76,7 @@ def tuned_call(node: Node, tensors: Tensors) -> TunedCall | None:
         views,
         is_fixed=all(isinstance(n, int) for x in layouts for n in (*x.sizes, *x.strides)),
         # A weight that the graph itself writes to gets its new version only after the call.
-        may_freeze=root is not None and root.op == "placeholder" and not _is_written(root, tensors),
+        may_freeze=root is not None and root.op == "placeholder" and not is_written(root, tensors),
     )
     changing = set().union(*(sympy.sympify(n).free_symbols for x in layouts for n in x.sizes))
     room = math.prod([_ROOM_TO_GROW] * min(len(changing), 2))
@@ -103,7 +106,7 @@ def _views(node: Node, tensors: Tensors, symbols: set[sympy.Symbol]) -> str:
     return f"{node.target}{map_arg((node.args, node.kwargs), spelled)}"
 
 
-def _is_written(root: Node, tensors: Tensors) -> bool:
+def is_written(root: Node, tensors: Tensors) -> bool:
     pending = [root]
     while pending:
         for user in pending.pop().users:

@@ -39,7 +39,9 @@ class InductorEngine:
     def compile(self, graph: GraphModule, role: Role) -> InductorProgram:
         freezing = self.freezing and role == "inference"
         with plain_eager():
-            draft = ProgramDraft(*select(graph.graph, SELF_CHECK.variants), graph, freezing)
+            calls_sites = not inductor_config.cpp_wrapper
+            selected = select(graph.graph, SELF_CHECK.variants, calls_sites=calls_sites)
+            draft = ProgramDraft(*selected, graph, freezing)
             for segment in draft.segments:
                 build.announce(segment.code.wrapper)
             return draft.program(role)

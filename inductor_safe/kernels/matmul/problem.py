@@ -125,7 +125,7 @@ class MatMul(SumsOfProducts):
         if bias and bias.overlaps(len(bias.sizes)):
             return "the bias's elements share memory"
         shape = self.shape.turned() if self.signed_operand else self.shape
-        run = shape.columns // PIECES * shape.right.line * left.dtype.itemsize
+        run = shape.columns // PIECES * shape.right.line * right.dtype.itemsize
         others = (self.operands[self.signed_operand], bias)
         if any(x and x.is_large for x in others) or (self.is_in_pieces and run < _SHORTEST_PIECE):
             return "probing it would take a second copy of a large operand"
@@ -133,7 +133,6 @@ class MatMul(SumsOfProducts):
 
     def plan(self, recipe: Recipe, stage: Stage) -> bytes:
         order, bias, names = stage.order, self.operands[2], ("batch", "row", "column")
-        unit = MICROKERNELS[stage.microkernel].unit
         lanes = {"head": order.head, "count": order.lanes, "fused": order.fused}
         return encode(
             "matmul/plan.h",
@@ -146,20 +145,26 @@ class MatMul(SumsOfProducts):
             bias=dict(zip(names, (0, 0, 0, *(bias.steps if bias else ()))[-3:], strict=True)),
             out=dict(zip(names, (0, *recipe.results[0].strides)[-3:], strict=True)),
             lanes={**lanes, "rounds": order.rounds(self.terms)},
-            order=steps.encoded(order, self.terms, unit, recipe.positive_zeros),
+            order=self.encoded_order(recipe, stage),
         )
+
+    def encoded_order(self, recipe: Recipe, stage: Stage) -> bytes:
+        unit = MICROKERNELS[stage.microkernel].unit
+        return steps.encoded(stage.order, self.terms, unit, recipe.positive_zeros)
 
     def probes(self, piece: int) -> Iterator[Operands]:
         left, right = (x.zeros() if x.is_large else x.empty() for x in (self.first, self.second))
         signed, plain = (right.mT, left) if self.signed_operand else (left, right.mT)
         if self.is_in_pieces:
             plain = plain.tensor_split(PIECES, -2)[piece]
-        lines = functools.partial(order_probes.lines, self.first.dtype, self.terms)
+        alone = not plain.is_floating_point()
+        lines = functools.partial(order_probes.lines, signed.dtype, self.terms, alone=alone)
         # A large factor keeps its pairs, and meets new lines of the other.
         is_small, height = plain.numel() <= _MOST_REFILLED, signed.shape[-2]
         for turn in itertools.count():
             if is_small or not turn:
-                order_probes.fill(plain, lines(turn, signed=False)[..., 0])
+                table = order_probes.lines(plain.dtype, self.terms, turn, signed=False)
+                order_probes.fill(plain, table[..., 0])
             seed, start = divmod(turn, max(order_probes.SIGNED_LINES // height, 1))
             table = lines(turn, signed=True) if is_small else lines(0, seed, signed=True)
             order_probes.fill(signed, table[..., 0].roll(-start * height, 0))
@@ -178,7 +183,8 @@ class MatMul(SumsOfProducts):
         return terms
 
     def edge_kernel(self, region: Rectangle, order: Order) -> Microkernel | None:
-        offered = {kernel.name: kernel for kernel in microkernels(self.family, self.first.dtype)}
+        kernels = microkernels(self.family, self.first.dtype)
+        offered = {kernel.name.removeprefix(f"{self.family}_"): kernel for kernel in kernels}
         for name in ("gemv_dot", "gemm_bf16_dot"):
             if name in offered and offered[name].applies(self, order):
                 return offered[name]

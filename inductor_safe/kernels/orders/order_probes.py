@@ -16,7 +16,7 @@ from torch import Tensor
 from inductor_safe.kernels.placement import Placement, unexpanded
 
 SIGNED_LINES, PLAIN_LINES = 13, 31
-_MOST_VALUES = 1 << 16
+_MOST_VALUES, _LAST_TERMS = 1 << 16, 4
 # No value is as large as twice this power of two.
 TOP = 5
 
@@ -43,18 +43,27 @@ def lines(
     signed: bool,
     taps: int = 1,
     even: bool = False,
+    alone: bool = False,
 ) -> Tensor:
     """Lines by terms by taps. Any `signed` line cancels against any unsigned one of its `pairing`.
 
-    With `even`, all values are of about one size, and so are the errors.
+    With `even`, all values are of about one size, and so are the errors. With `alone`, the other
+    operand has no small values, so this one has more and smaller ones.
     """
     count = SIGNED_LINES if signed else PLAIN_LINES
     count = min(count, max(3, _MOST_VALUES // (terms * taps)))
     pairs, signs = _pairing(terms, pairing)
     seed += pairing
     digits, sides, sizes = _uniform(2 * seed + signed, 3, count, (terms + 1) // 2, taps)
+    if dtype == torch.int8:
+        return (digits * 256 - 128).floor().index_select(1, pairs).to(dtype)
     if dtype.itemsize == 2:  # their products are exact, so sums round only if sizes lie far apart
-        drop = (sizes < 0.3) * (8 + (sizes * 10).floor())
+        share, least = (0.5, 13) if alone else (0.3, 8)
+        if signed:  # orders often differ only in the last terms, so those get both sizes
+            last = pairs[-_LAST_TERMS:]
+            is_large = (torch.arange(len(last), device="cpu") + pairing) % 2
+            sizes[:, last] = share * (sizes[:, last] + is_large[:, None])
+        drop = (sizes < share) * (least + (sizes * 10).floor())
     else:
         spreads = torch.tensor(((2,) if even else (3, 0, 10)) * (count + 2), device="cpu")
         drop = (sizes * spreads[seed % 3 :][:count, None, None]).floor()

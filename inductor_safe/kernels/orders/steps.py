@@ -9,8 +9,8 @@ from typing import Literal
 from inductor_safe.kernels.orders.order import Order
 from inductor_safe.kernels.plans import encode
 
-# What a microkernel adds at a time: a term, two that lie side by side, or a lane's whole sum.
-Unit = Literal["terms", "pairs", "lanes"]
+# What a microkernel adds at a time: a term, two or four that lie side by side, or a lane's whole sum.
+Unit = Literal["terms", "pairs", "quads", "lanes"]
 
 
 @dataclass

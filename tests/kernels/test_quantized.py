@@ -1,0 +1,97 @@
+"""Products with int8 weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_safe.kernels.family import Stage
+from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
+from inductor_safe.kernels.orders.order import Order
+from inductor_safe.kernels.registry import microkernels
+from inductor_safe.kernels.sums import Rectangle
+from tests.kernels.planting import is_confirmed, needs_avx2, plant_eager, problem_of, run
+from tests.kernels.test_admission import DTYPES, LANES, RIVALS, SAME_IN_16_BITS
+from tests.kernels.test_sites import ENGINES, check, compiled
+from tests.tuning import counting_calls, never_wait
+
+pytestmark = needs_avx2
+
+
+def int8(*sizes):
+    return torch.randint(-128, 128, sizes, dtype=torch.int8)
+
+
+@pytest.mark.parametrize("kernel", microkernels("int8", torch.int8), ids=lambda x: x.name)
+def test_integer_sums_are_exact_at_the_largest_values(kernel):
+    for rows, terms, columns in ((1, 4, 70), (13, 260, 37), (70, 4100, 9)):
+        left, right = int8(rows, terms), int8(columns, terms).t()
+        left[0], right[:, 0], right[:, 1] = -128, -128, 127
+        for given in ((left, right), (left.t().contiguous().t(), right.contiguous())):
+            problem = problem_of(Int8MatMul, *given, None)
+            actual = run(problem, (*given, None), Stage(kernel.name, Order()))
+            assert torch.equal(actual.long(), left.long() @ right.long())
+
+
+def test_an_eager_that_saturates_is_not_replaced(monkeypatch):
+    def saturating(_, left, right, bias=None):
+        products = (left.int() + 128)[:, :, None] * right.int()
+        pairs = products.unflatten(1, (-1, 2)).sum(2).clamp(-(2**15), 2**15 - 1)
+        return (pairs.sum(1) - 128 * right.int().sum(0)).int()
+
+    problem = problem_of(Int8MatMul, int8(5, 64), int8(64, 37), None)
+    assert is_confirmed(problem, Order(), "gemm_int16")
+    monkeypatch.setattr(Int8MatMul, "reference", staticmethod(saturating))
+    assert not is_confirmed(problem, Order(), "gemm_int16")
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_another_order_is_refused_with_widened_weights(monkeypatch, dtype):
+    x, bias = torch.ones(5, 203, dtype=dtype), torch.ones(37, dtype=dtype)
+    problem, ours = problem_of(WidenedMatMul, x, int8(37, 203).t(), bias), "widened_gemm"
+    plant_eager(monkeypatch, WidenedMatMul, lambda _: [Stage(ours, LANES)])
+    assert is_confirmed(problem, LANES, ours)
+    for name, rival in RIVALS.items():
+        for region in (Rectangle(4, 1, 0, 37), Rectangle(0, 5, 36, 1)):
+            stages = [Stage(ours, LANES), Stage(ours, rival, region)]
+            plant_eager(monkeypatch, WidenedMatMul, lambda _, stages=stages: stages)
+            is_same = dtype.itemsize == 2 and name in SAME_IN_16_BITS
+            assert is_confirmed(problem, LANES, ours) == is_same, (name, region)
+
+
+@ENGINES
+@pytest.mark.usefixtures("tuned")
+def test_both_families_run_while_sizes_change(engine, monkeypatch):
+    never_wait(monkeypatch)
+    weights, scales, bias = int8(320, 256), torch.rand(320), torch.randn(320)
+
+    def layers(x):
+        rounded = (x * 40).clamp(-128, 127).to(torch.int8)
+        by_floats = x @ weights.t().to(x.dtype) * scales, F.linear(x, weights.float(), bias)
+        return *by_floats, torch._int_mm(rounded, weights.t()) * scales
+
+    run = compiled(layers, dynamic=True, engine=engine)
+    for rows in (24, 40):
+        x = torch.randn(rows, 256)
+        for _ in range(2):
+            assert not check(run, layers, x)[1]
+        with counting_calls() as calls:
+            run(x)
+        assert sorted(name.split("_")[0] for name in calls.ours) == ["int8", "widened", "widened"]
+        assert not calls.atens
+    x[3, 5] = torch.inf
+    assert len(check(run, layers, x)[1]) == 2
+
+
+@pytest.mark.usefixtures("tuned")
+def test_weights_are_converted_first_if_they_change_or_are_used_again():
+    def layers(x, changing, shared):
+        before, again = changing.float(), shared.float()
+        changing.neg_()
+        return x @ before, x @ again, again.amax()
+
+    x, weights = torch.randn(24, 256), int8(256, 320)
+    run = compiled(layers)
+    check(lambda: run(x, weights.clone(), weights), lambda: layers(x, weights.clone(), weights))
+    with counting_calls() as calls:
+        run(x, weights.clone(), weights)
+    assert [name.split("_")[0] for name in calls.ours] == ["matmul"] * 2
