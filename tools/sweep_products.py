@@ -1,6 +1,6 @@
 """Compares the tuned kernels with ATen on random problems of each family.
 
-    python -m tools.sweep_products --products 999 --quantized 999 --convolutions 999 --attentions 999
+    python -m tools.sweep_products --products 99 --quantized 99 --convolutions 99 --attentions 99
 
 Each problem has random sizes, strides, offsets and thread count. One microkernel is drawn for it,
 fast or not, and goes through the checks that tuning makes. If it is admitted, it must give eager's

@@ -5,7 +5,7 @@
 // has seen eager do the same. The steps of its plan count in pairs.
 #pragma once
 
-#include "matmul/gemm.h"
+#include "matmul/gemm_skinny.h"
 
 namespace safe::tuned::matmul {
 
@@ -60,6 +60,11 @@ int gemm_bf16_dot(const int64_t* plan, const Call* call) {
 template <class T>
 int gemm_bf16_dot_transposed(const int64_t* plan, const Call* call) {
   return run_gemm<InPairs<T>>(plan, call, true);
+}
+
+template <class T>
+int gemm_bf16_dot_skinny(const int64_t* plan, const Call* call) {
+  return run_skinny<InPairs<T>>(plan, call);
 }
 
 template <class T>

@@ -23,6 +23,11 @@ int gemm_bf16_dot_transposed(const int64_t* plan, const Call* call) {
 }
 
 template <class T>
+int gemm_skinny(const int64_t* plan, const Call* call) {
+  return matmul::run_skinny<matmul::InFloats<T, T, WholeFloat>>(plan, call);
+}
+
+template <class T>
 int gemv_dot(const int64_t* plan, const Call* call) {
   return matmul::gemv_dot<T, false, WholeFloat>(plan, call);
 }

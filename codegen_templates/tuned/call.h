@@ -147,11 +147,14 @@ PyObject* call_tuned(PyObject*, PyObject* const* arguments, intptr_t count) {
 inline PyObject* sample(PyObject*, PyObject* const* arguments, intptr_t) {
   constexpr int lines = 16;
   const char* const data = static_cast<const char*>(data_of(arguments[0]));
-  const int64_t bytes = PyLong_AsLongLong(arguments[1]), step = (bytes - 64) / (lines - 1);
+  const int64_t bytes = PyLong_AsLongLong(arguments[1]);
   uint64_t digest = uintptr_t(data);
   for (int line = 0; data && bytes >= 64 && line < lines; ++line) {
+    // One line in each stretch, at multiples of the golden ratio, which fall in step with no rows.
+    const double place = (line + (line * 0x9e3779b9u) * 0x1p-32) / lines;
+    const char* const start = data + (line + 1 < lines ? int64_t(place * (bytes - 64)) : bytes - 64);
     for (int at = 0; at < 64; at += 8) {
-      digest = (digest ^ read_vector<uint64_t>(data + line * step + at)) * 0x9e3779b97f4a7c15;
+      digest = (digest ^ read_vector<uint64_t>(start + at)) * 0x9e3779b97f4a7c15;
       digest ^= digest >> 32;
     }
   }

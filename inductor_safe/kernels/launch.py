@@ -39,11 +39,13 @@ class Runner:
             functools.partial(_make_each, makers) if problem.returns_tuple else makers[0]
         )
 
-    def __call__(self, operands: Operands, packed: Tensor | None = None) -> tuple[Tensor, ...]:
+    def __call__(
+        self, operands: Operands, packed: Tensor | None = None, out: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         """The results, also where they are in doubt."""
         if packed is None:
             packed = self.pack(operands)
-        results = as_tuple(self.allocate())
+        results = as_tuple(self.allocate() if out is None else out)
         for kernel, plan in zip(self.kernels, self.plans, strict=True):
             call = _call(operands, results, packed if kernel.packer else None)
             if native_code.entry(kernel, self._dtype)(plan, call) == _FAILED:

@@ -60,6 +60,23 @@ def _is_axpy(shape: Any, order: Order) -> bool:
     return shape.rows <= 16 and shape.right.line == 1
 
 
+def _is_skinny(shape: Any, order: Order) -> bool:
+    return shape.rows <= 16 and shape.right.term == 1
+
+
+def _is_skinny_chain(shape: Any, order: Order) -> bool:
+    is_chain = order.lanes == 1 and order.fused and not order.swaps_pairs
+    return is_chain and _is_skinny(shape, order)
+
+
+def _is_skinny_dot(shape: Any, order: Order) -> bool:
+    return order.lanes == 4 and not order.fused and _is_dot(shape, order)
+
+
+def _adds_skinny_pairs(shape: Any, order: Order) -> bool:
+    return _adds_pairs(shape, order) and _is_skinny(shape, order)
+
+
 def _has_few_rows(shape: Any, order: Order) -> bool:
     lies_in_rows = shape.left.term == 1 and shape.left.line != 1
     return shape.rows <= 112 and lies_in_rows and order.is_fused and order.lanes == 1
@@ -89,7 +106,7 @@ _X86, _ANY, _BF16 = ("avx2",), ("avx2", "neon"), ("avx512_bf16",)
 _FLOAT32, _BFLOAT16 = (torch.float32,), (torch.bfloat16,)
 _GEMM, _PAIRS = "matmul/gemm.h", "matmul/gemm_bf16_dot.h"
 _DOT, _AXPY, _TALL = "matmul/gemv_dot.h", "matmul/gemv_axpy.h", "matmul/gemm_packed_14x32.h"
-_WIDENED, _INTEGERS = "matmul/widened.h", "matmul/gemm_int8.h"
+_SKINNY, _WIDENED, _INTEGERS = "matmul/gemm_skinny.h", "matmul/widened.h", "matmul/gemm_int8.h"
 _INT8, _VNNI = (torch.int8,), ("avx512_vnni",)
 
 MICROKERNELS = {kernel.name: kernel for kernel in (
@@ -100,6 +117,9 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm_bf16_dot", "matmul", _PAIRS, _BFLOAT16, _BF16, _as_given(_adds_pairs), "pairs"),
     Microkernel("gemm_bf16_dot_transposed", "matmul", _PAIRS, _BFLOAT16, _BF16, _turned(_adds_pairs), "pairs"),
     Microkernel("gemm_bf16_dot_packed", "matmul", _PAIRS, _BFLOAT16, _BF16, _frozen(_adds_pairs), "pairs", "pack_pairs", "gemm_bf16_dot"),
+    Microkernel("gemm_bf16_dot_skinny", "matmul", _PAIRS, _BFLOAT16, _BF16, _as_given(_adds_skinny_pairs), "pairs"),
+    Microkernel("gemm_skinny", "matmul", _SKINNY, FLOATS, _X86, _as_given(_is_skinny_chain)),
+    Microkernel("gemm_skinny_lanes", "matmul", _SKINNY, FLOATS, _X86, _as_given(_is_skinny_dot), "lanes", entry="gemm_skinny"),
     Microkernel("gemv_dot", "matmul", _DOT, FLOATS, _X86, _as_given(_is_dot), "lanes"),
     Microkernel("gemv_dot_transposed", "matmul", _DOT, FLOATS, _X86, _turned(_is_dot), "lanes"),
     Microkernel("gemv_axpy", "matmul", _AXPY, FLOATS, _X86, _as_given(_is_axpy)),
@@ -107,6 +127,8 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("widened_gemm", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_wide), entry="gemm"),
     Microkernel("widened_gemm_transposed", "widened", _WIDENED, FLOATS, _X86, _turned(_is_wide), entry="gemm_transposed"),
     Microkernel("widened_gemm_bf16_dot_transposed", "widened", _WIDENED, _BFLOAT16, _BF16, _turned(_adds_pairs), "pairs", entry="gemm_bf16_dot_transposed"),
+    Microkernel("widened_gemm_skinny", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_skinny_chain), entry="gemm_skinny"),
+    Microkernel("widened_gemm_skinny_lanes", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_skinny_dot), "lanes", entry="gemm_skinny"),
     Microkernel("widened_gemv_dot", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_dot), "lanes", entry="gemv_dot"),
     Microkernel("widened_gemv_axpy", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_axpy), entry="gemv_axpy"),
     Microkernel("gemm_int16", "int8", _INTEGERS, _INT8, _X86, _has_words_of(2), "pairs"),

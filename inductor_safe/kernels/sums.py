@@ -21,7 +21,6 @@ from inductor_safe.kernels.orders.candidates import candidates, with_each_bias
 from inductor_safe.kernels.orders.order import Order
 from inductor_safe.kernels.placement import PIECES, Placement, unexpanded
 from inductor_safe.kernels.registry import Microkernel
-from inductor_safe.tensors import bits
 
 # Two orders may agree on one result by chance. So each row and each column is to meet this many
 # different lines of the other operand, and more where roundings are few or hard to see.
@@ -39,6 +38,17 @@ class Rectangle(NamedTuple):
 
     def cut(self, matrix: Tensor) -> Tensor:
         return matrix.narrow(-2, self.row, self.rows).narrow(-1, self.column, self.columns)
+
+    def within(self, other: Rectangle) -> Rectangle | None:
+        row, column = max(self.row, other.row), max(self.column, other.column)
+        rows = min(self.row + self.rows, other.row + other.rows) - row
+        columns = min(self.column + self.columns, other.column + other.columns) - column
+        return Rectangle(row, rows, column, columns) if rows > 0 and columns > 0 else None
+
+    def bands(self, count: int) -> Iterator[Rectangle]:
+        edges = sorted({self.rows * k // count for k in range(count + 1)})
+        for top, bottom in itertools.pairwise(edges):
+            yield self._replace(row=self.row + top, rows=bottom - top)
 
 
 class SumsOfProducts(Problem):
@@ -84,6 +94,10 @@ class SumsOfProducts(Problem):
     def probes(self, piece: int) -> Iterator[Operands]:
         """Ever new operands that tell orders apart. Each overwrites the one before."""
 
+    def probed_by(self, piece: int) -> Rectangle:
+        """The results that the probes of one piece can tell anything about."""
+        return Rectangle(0, self.rows, 0, self.columns)
+
     @abc.abstractmethod
     def matrices(self, out: Tensor) -> Tensor:
         """`out` with two dimensions for its batch, and then its rows and columns."""
@@ -104,7 +118,7 @@ class SumsOfProducts(Problem):
     def probe_calls(self) -> int:
         return self.rounds * (PIECES if self.is_in_pieces else 1)
 
-    def trial(self, known_orders: list[Order]) -> SumsTrial:
+    def trial(self, known_orders: list[Order]) -> Trial:
         return SumsTrial(self, known_orders)
 
     def describe(self, order: Order) -> str:
@@ -132,9 +146,11 @@ class SumsTrial(Trial):
             if expected is None:
                 expected = problem.reference(problem.options, *operands)
                 self._results = (Placement.of(expected),)
-                if turn == 0 == piece or expected.nbytes <= _MOST_KEPT_BYTES:
+                is_first = turn == 0 == piece and not self._results[0].is_large
+                if is_first or expected.nbytes <= _MOST_KEPT_BYTES:
                     self._expected[piece, turn] = expected
             yield operands, expected
+            del expected
 
     def results(self) -> tuple[Placement, ...]:
         if not self._results:
@@ -192,15 +208,27 @@ class SumsTrial(Trial):
 
     def _wrong(self, stages: list[Stage], piece: int, count: int) -> Tensor | None:
         """By row and column: does the result differ from eager's in any matrix? None if none."""
-        problem, wrong, run = self.problem, None, None
+        problem, wrong = self.problem, None
+        runners = functools.cache(functools.partial(self._runner, tuple(stages)))
         for operands, expected in self._samples(piece, count):
-            run = run or Runner(problem, Recipe(self.results(), tuple(stages)))
-            (actual,) = run(operands)
-            if not bits.same_bits(actual, expected):
-                # The sign of a zero is in doubt whatever the order.
-                differing = problem.matrices(actual != expected).flatten(0, 1).any(0)
-                wrong = differing if wrong is None else wrong | differing
-        return wrong if wrong is not None and wrong.any() else None
+            (result,) = self._results
+            for window in problem.probed_by(piece).bands(PIECES if result.is_large else 1):
+                (out,) = runners(window)(operands, out=result.zeros() if result.is_large else None)
+                ours, eagers = (window.cut(problem.matrices(x)) for x in (out, expected))
+                # The sign of a zero is in doubt whatever the order, so values are compared.
+                if not torch.equal(ours, eagers):
+                    if wrong is None:
+                        wrong = ours.new_zeros(problem.rows, problem.columns, dtype=torch.bool)
+                    window.cut(wrong).logical_or_((ours != eagers).flatten(0, 1).any(0))
+                del out, ours, eagers
+            del expected
+        return wrong
+
+    def _runner(self, stages: tuple[Stage, ...], window: Rectangle) -> Runner:
+        """It computes no result outside the window."""
+        regions = (window.within(Rectangle(*(x.region or window))) for x in stages)
+        inside = (x._replace(region=y) for x, y in zip(stages, regions, strict=True) if y)
+        return Runner(self.problem, Recipe(self._results, tuple(inside)))
 
     def has_positive_zeros(self) -> bool:
         problem = self.problem

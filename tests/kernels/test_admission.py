@@ -78,6 +78,22 @@ def test_a_large_operand_is_probed_piece_by_piece_to_its_last_column(monkeypatch
     assert [stage.region for stage in recipe.stages] == [None, edge.region]
 
 
+def test_a_large_result_is_compared_band_by_band_to_its_last_row(monkeypatch):
+    monkeypatch.setattr(placement, "LARGE_BYTES", 1 << 18)
+    problem, edge = linear(rows=301, columns=301), Stage("gemm", RIVALS["a head"], (300, 1, 0, 301))
+    plant_eager(monkeypatch, MatMul, lambda _: [LANES, edge])
+    assert problem.trial([]).results()[0].is_large and not problem.is_in_pieces
+    recipe = problem.trial([]).confirm(MICROKERNELS["gemm"], LANES, mend=True)
+    assert [stage.region for stage in recipe.stages] == [None, edge.region]
+
+
+def test_all_probes_of_attention_share_one_set_of_operands():
+    query, key = torch.ones(1, 1, 1, 16), torch.ones(1, 1, 99, 16)
+    problem = problem_of(Attention, query, key, key, None, options=Options(False, None, False))
+    keys = [given[1] for given, _ in problem.trial([])._sampled()]
+    assert len(keys) > 1 and len({x.data_ptr() for x in keys}) == 1
+
+
 def test_other_orders_at_the_edges_are_found_and_followed(monkeypatch):
     problem, blocks = linear(), Order(Blocking(parts=2), bias="first block")
     edges = [((0, 5, 34, 3), LANES), ((4, 1, 0, 34), RIVALS["tail in lane 0"])]

@@ -52,6 +52,7 @@ def test_a_changed_weight_is_packed_again():
         lambda: weight[7, 70].add_(1),
         lambda: weight.data.add_(torch.randn(192, 4) @ torch.randn(4, 128)),  # a LoRA merge
         lambda: weight.data[64:128].mul_(2),  # the same, into one of three fused projections
+        lambda: weight.data[:, 40:80].zero_(),  # pruning
         lambda: weight.data.copy_(weight.data * 0.5),  # an average of weights
         lambda: flat.mul_(0.5),
         lambda: setattr(weight, "data", torch.randn(192, 128)),

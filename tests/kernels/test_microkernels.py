@@ -22,7 +22,14 @@ from tools.sweep_products import operands
 
 pytestmark = needs_avx2
 
-SHAPES = [(1, 70, True), (3, 37, False), (14, 64, True), (20, 101, True), (101, 9, False)]
+SHAPES = [
+    (1, 70, True),
+    (3, 37, False),
+    (14, 64, True),
+    (3, 37, True),
+    (20, 101, True),
+    (101, 9, False),
+]
 SHAPES += [(70, 1, True), (43, 80, False)]
 
 
@@ -59,6 +66,7 @@ FOUR_LANES = Order(lanes=4, head=3, fold=(1, 0), fused=False, tail_fused=False, 
 def test_an_order_in_lanes(dtype):
     names = check_each_microkernel(dtype, FOUR_LANES, written_out)
     assert names >= {"gemm", "gemm_transposed", "gemv_dot", "gemv_dot_transposed", "gemv_axpy"}
+    assert "gemm_skinny_lanes" in names
 
 
 def chain(terms):
@@ -123,7 +131,7 @@ def check_fused_chains():
 
 def test_chains_with_fma():
     offered = {x.name for x in microkernels("matmul", torch.float32) if "dot" not in x.name}
-    assert check_fused_chains() == offered
+    assert check_fused_chains() == offered - {"gemm_skinny_lanes"}
 
 
 @pytest.mark.skipif(not MICROKERNELS["gemm_bf16_dot"].takes(torch.bfloat16), reason="no such CPU")

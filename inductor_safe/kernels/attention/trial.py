@@ -53,19 +53,24 @@ class AttentionOrder(NamedTuple):
 class AttentionTrial(Trial):
     def __init__(self, problem: Any, known_orders: list[Order]) -> None:
         self.problem, self._known = problem, known_orders
-        self._samples: list[tuple[Operands, tuple[Tensor, ...]]] = []
+        self._expected: list[tuple[Tensor, ...]] = []
+        self._operands = [x and x.empty() for x in problem.operands]
+        self._filled_for: int | None = None
 
-    def _sampled(self) -> list[tuple[Operands, tuple[Tensor, ...]]]:
+    def _sampled(self) -> Iterator[tuple[Operands, tuple[Tensor, ...]]]:
+        """Each probe overwrites the one before."""
         problem = self.problem
-        for turn in range(len(self._samples), problem.probe_calls):
-            operands = self._probe(turn)
-            self._samples.append((operands, problem.reference(problem.options, *operands)))
-        return self._samples
+        for turn in range(problem.probe_calls):
+            if self._filled_for != turn:
+                self._fill(turn)
+            if turn == len(self._expected):
+                self._expected.append(problem.reference(problem.options, *self._operands))
+            yield self._operands, self._expected[turn]
 
-    def _probe(self, turn: int) -> Operands:
+    def _fill(self, turn: int) -> None:
         """Each score is a sum's rounding errors, so any other order gives quite other weights."""
         problem = self.problem
-        query, key, value, mask = (x and x.empty() for x in problem.operands)
+        query, key, value, mask = self._operands
         lines = functools.partial(order_probes.lines, torch.float32, even=True)
         growth = 2.0 ** round(math.log2(_ERRORS / problem.scale))
         order_probes.fill(query, lines(problem.width, turn, signed=True)[..., 0] * growth)
@@ -74,10 +79,12 @@ class AttentionTrial(Trial):
         if mask is not None:
             shifts = lines(2 * KEY_BLOCK, turn, signed=True)[..., 0] / 2**order_probes.TOP
             order_probes.fill(mask, shifts.repeat(1, math.ceil(problem.keys / shifts.shape[1])))
-        return query, key, value, mask
+        self._filled_for = turn
 
     def results(self) -> tuple[Placement, ...]:
-        return tuple(map(Placement.of, self._sampled()[0][1]))
+        return tuple(
+            map(Placement.of, self._expected[0] if self._expected else next(self._sampled())[1])
+        )
 
     def identify(self) -> AttentionOrder | None:
         problem = self.problem

@@ -152,11 +152,22 @@ class MatMul(SumsOfProducts):
         unit = MICROKERNELS[stage.microkernel].unit
         return steps.encoded(stage.order, self.terms, unit, recipe.positive_zeros)
 
+    def probed_by(self, piece: int) -> Rectangle:
+        whole = super().probed_by(piece)
+        if not self.is_in_pieces:
+            return whole
+        lines = self.rows if self.signed_operand else self.columns
+        first, last = (-(-lines * k // PIECES) for k in (piece, piece + 1))
+        if self.signed_operand:
+            return whole._replace(row=first, rows=last - first)
+        return whole._replace(column=first, columns=last - first)
+
     def probes(self, piece: int) -> Iterator[Operands]:
         left, right = (x.zeros() if x.is_large else x.empty() for x in (self.first, self.second))
         signed, plain = (right.mT, left) if self.signed_operand else (left, right.mT)
         if self.is_in_pieces:
-            plain = plain.tensor_split(PIECES, -2)[piece]
+            row, rows, column, columns = self.probed_by(piece)
+            plain = plain.narrow(-2, *((row, rows) if self.signed_operand else (column, columns)))
         alone = not plain.is_floating_point()
         lines = functools.partial(order_probes.lines, signed.dtype, self.terms, alone=alone)
         # A large factor keeps its pairs, and meets new lines of the other.

@@ -9,7 +9,7 @@ from typing import Literal
 from inductor_safe.kernels.orders.order import Order
 from inductor_safe.kernels.plans import encode
 
-# What a microkernel adds at a time: a term, two or four that lie side by side, or a lane's whole sum.
+# What a microkernel adds at a time: a term, two or four side by side, or a lane's whole sum.
 Unit = Literal["terms", "pairs", "quads", "lanes"]
 
 

@@ -30,7 +30,7 @@ _SECONDS_TO_PROBE, _SECONDS_TO_LEARN, _CALLS_TO_LEARN = 3e-4, 3e-3, 10
 _LIKELY_GAIN = 1.8
 # After a failure, the next try waits until ATen has taken many times as long as that did.
 _PATIENCE = 16
-_SECONDS_WORTH_KEEPING = 5e-3
+_SECONDS_WORTH_KEEPING, _LONG_STALL = 5e-3, 0.25
 # A larger problem is not tuned on its first call, which that would hold up for seconds.
 _MOST_WORK_AT_ONCE = 2**33
 
@@ -66,8 +66,10 @@ def visits_to_wait(problem: Problem, findings: Findings, uses: int, *, is_fixed:
     learning = _SECONDS_TO_LEARN + _CALLS_TO_LEARN * seconds - known.seconds_on_aten * (1 - share)
     price += 0 if choice else max(learning, 0)
     price += _PATIENCE * (size.wasted_seconds + known.wasted_seconds / (1 + known.confirmed) ** 2)
-    # A size that has come back is likely to come at least twice as often again.
-    requests = math.ceil((price / (uses * seconds * (1 - share)) - 1) / 2)
+    # A size that has come back is likely to come at least twice as often again. But a request is
+    # held up for long only once the size has lost as much.
+    hope = 2 if price < _LONG_STALL else 1
+    requests = math.ceil((price / (uses * seconds * (1 - share)) - 1) / hope)
     return max(requests * uses - size.visits, 0)
 
 
