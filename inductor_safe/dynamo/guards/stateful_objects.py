@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import random
 import threading
+import types
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from inductor_safe.compat.dynamo import (
     CallFunctionNoArgsSource,
     ConstantVariable,
     ContextVarVariable,
-    InstructionTranslator,
     InstructionTranslatorBase,
     OutputGraph,
     SideEffects,
@@ -39,13 +38,13 @@ from inductor_safe.dynamo.guarding import (
     package_of,
     source_for,
 )
-from inductor_safe.dynamo.patching import always, around, before
+from inductor_safe.dynamo.patching import always, around, before, is_converting
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
-from inductor_safe.host.ambient import set_generator
 
 # Their caches hold only what the arguments determine, and nobody writes to it.
 _PURE_CACHES = ("torch", "einops")
 _UNSET = object()
+_SAVES_AND_TRACES: Any = convert_frame.trace_frame
 
 
 def _refuse_lazy_module(variable: Any, *_: Any) -> None:
@@ -64,33 +63,26 @@ def lazy_modules(wrap: Any) -> Any:
     return wrap(lambda x: layer(x + torch.rand(2)))(torch.ones(2))
 
 
-# The generators' states at the end of the last pass that this thread made for us.
-_states = threading.local()
+class _TorchThatNeverRewinds:
+    random = types.SimpleNamespace(get_rng_state=lambda: None, set_rng_state=lambda _: None)
 
-
-def _note_states(run: Any, translator: Any) -> Any:
-    try:
-        return run(translator)
-    finally:
-        has_drawn = translator.output.random_calls
-        _states.found = torch.get_rng_state(), None if has_drawn else random.getstate()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
 
 def _keep_draws(trace_frame: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return trace_frame(*args, **kwargs)
-    finally:
-        if found := vars(_states).pop("found", None):
-            set_generator(found[0])
-            if found[1]:
-                random.setstate(found[1])
+    """Winding the generator forward again afterwards would still lose the draws in between."""
+    if is_converting():
+        saver = _SAVES_AND_TRACES
+        names = saver.__globals__ | {"torch": _TorchThatNeverRewinds()}
+        trace_frame = types.FunctionType(saver.__code__, names, closure=saver.__closure__)
+    return trace_frame(*args, **kwargs)
 
 
 @construct(
-    "Another thread draws during a compilation. Dynamo rewinds the generators, so it draws the "
+    "Another thread draws during a compilation. Dynamo rewinds torch's generator, so it draws the "
     "same numbers again.",
     Remedy.TRACE,
-    around(InstructionTranslator, "run", _note_states),
     always(convert_frame, "trace_frame", _keep_draws),
 )
 def draws_of_other_threads(wrap: Any) -> Any:

@@ -6,6 +6,7 @@ all code outside torch's own machinery hears what it would hear in eager, wherev
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import threading
 from typing import Any
@@ -34,7 +35,7 @@ from inductor_safe.dynamo.guarding import (
     source_for,
     type_of,
 )
-from inductor_safe.dynamo.patching import HANDLERS, always, before, is_ours
+from inductor_safe.dynamo.patching import HANDLERS, always, before, is_converting, is_ours
 from inductor_safe.dynamo.remedies import attempt, leave_to_python
 
 _ASKS = "code that asks `is_compiling()` is told yes, since eager's branch needs a graph break"
@@ -78,6 +79,29 @@ def _ask_absent_accelerator(variable: Any, translator: Any, args: Any, kwargs: A
 )
 def is_compiling(wrap: Any) -> Any:
     return wrap(lambda x: x + torch.compiler.is_compiling())(torch.ones(2))
+
+
+def _leave_the_flag_down(raise_flag: Any) -> Any:
+    return contextlib.nullcontext() if is_converting() else raise_flag()
+
+
+@construct(
+    "While one thread compiles, `is_compiling()` is true in every other.",
+    Remedy.TRACE,
+    always(torch.compiler, "_compile_session_context", _leave_the_flag_down),
+)
+def is_compiling_in_other_threads(wrap: Any) -> Any:
+    heard: list[bool] = []
+    asker = threading.Thread(target=lambda: heard.append(torch.compiler.is_compiling()))
+
+    @torch.compiler.assume_constant_result
+    def wait_for_asker() -> None:
+        if asker.ident is None:
+            asker.start()
+            asker.join()
+
+    wrap(lambda x: (wait_for_asker(), x + 1))(torch.ones(2))
+    return heard
 
 
 @construct(
