@@ -126,14 +126,14 @@ def random_attention(rng: random.Random) -> Problem:
     width, kind = rng.choice((16, 32, 64, 3 + _size(rng, 100))), rng.choice("nncmm")
 
     # Where rows start anywhere in a cache line, ATen may take another order for each.
-    is_tidy = rng.random() < 0.6
+    is_tidy, dtype = rng.random() < 0.6, rng.choice(DTYPES)
 
     def heads(count: int, rows: int, columns: int = width) -> Placement:
         order = rng.choice(([3, 2, 1, 0], [3, 1, 2, 0]))
         sizes = (batch, count, rows, columns)
         if is_tidy:
-            return Placement.of(torch.empty_permuted(sizes, order[::-1]))
-        return _placed(rng, torch.float32, sizes, order, steps=(1,))
+            return Placement.of(torch.empty_permuted(sizes, order[::-1], dtype=dtype))
+        return _placed(rng, dtype, sizes, order, steps=(1,))
 
     mask = heads(rng.choice((1, key_heads * group)), rng.choice((1, queries)), keys)
     operands = (heads(key_heads * group, queries), heads(key_heads, keys), heads(key_heads, keys))

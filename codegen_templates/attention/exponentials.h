@@ -1,4 +1,4 @@
-// The two exponentials of ATen's attention, for arguments of at most 0.
+// The exponentials of ATen's attention, for arguments of at most 0.
 #pragma once
 
 #include "tuned/order.h"
@@ -18,6 +18,17 @@ SAFE_INLINE Floats vector_exp(Floats x) {
   series = fma(rest, series, all(1.0f));
   const Floats half_power = (Floats)((Bits<Floats>)(twos + (0x1.8p23f + 126)) << 23);
   return series * half_power * 2.0f;
+}
+
+// `fexp_u20`, which takes its place in 16 bits. It builds a float's bits from a corrected logarithm.
+SAFE_INLINE Floats rough_exp(Floats x) {
+  const auto all = [](float value) SAFE_LAMBDA { return splat<lanes>(value); };
+  const Floats twos = x * 0x1.715476p0f, fraction = twos - rounded<down>(twos);
+  Floats correction = fma(fraction, all(-0.079204240219773236), all(-0.22433836478672356));
+  correction = fma(fraction, correction, all(0.30354260500649682f));
+  correction = fma(fraction, correction, all(0.00010703434948458272f));
+  const Floats bits = fma(twos - correction, all(0x1p23f), all(127 * 0x1p23f));
+  return x < -0x1.5d58ap6f ? Floats{} : (Floats)__builtin_convertvector(bits, Bits<Floats>);
 }
 
 [[gnu::noinline]] inline Floats exp_by_libm(Floats x) {

@@ -56,7 +56,11 @@ struct Flash : Blocks {
         heads_come_first(call.operands[3] && !plan.mask.head && plan.keys <= key_block) {}
 };
 
+// In 16 bits, ATen computes in floats too, and rounds the weights before their product.
+template <class T>
 class FlashHand {
+  static constexpr bool is_narrow = sizeof(T) == 2;
+
  public:
   FlashHand(const Flash& job, Member& member)
       : job_(job),
@@ -64,11 +68,13 @@ class FlashHand {
         member_(member),
         block_(lesser(plan_.keys, key_block)),
         // A tile reads the sums of whole rows of tiles.
-        room_((2 * plan_.width + tile_rows + 2 * block_) * tile_width),
+        room_((2 * plan_.width + tile_rows + 2 * block_) * tile_width +
+              is_narrow * block_ * matmul::staged_pitch(plan_.width)),
         queries_(room_.data),
         sums_(queries_ + plan_.width * tile_width),
         scores_(sums_ + (plan_.width + tile_rows) * tile_width),
-        mask_(scores_ + block_ * tile_width) {}
+        mask_(scores_ + block_ * tile_width),
+        widened_(mask_ + block_ * tile_width) {}
   bool has_memory() const { return room_.data; }
 
   [[gnu::noinline]] void run(int64_t index) {
@@ -99,11 +105,22 @@ class FlashHand {
   }
 
  private:
-  const float* operand(int index, const Heads& steps, int64_t head, int64_t row) const {
-    return job_.operand(index, steps, batch_, head, row);
+  const T* operand(int index, const Heads& steps, int64_t head, int64_t row) const {
+    return job_.template operand<T>(index, steps, batch_, head, row);
   }
 
-  [[gnu::noinline]] void turn_into(float* to, const float* rows, int64_t line, int64_t length) const {
+  struct Rows {
+    const float* data;
+    int64_t line;
+  };
+  // A block of keys or values. It is valid until the next is asked for.
+  Rows as_floats(const T* from, int64_t line, int64_t count) const {
+    if constexpr (!is_narrow) return {from, line};
+    else matmul::stage(from, {0, line, 1}, count, 0, plan_.width, widened_);
+    return {widened_, matmul::staged_pitch(plan_.width)};
+  }
+
+  [[gnu::noinline]] void turn_into(float* to, const T* rows, int64_t line, int64_t length) const {
     for (int64_t at = 0; at < count_; at += lanes)
       matmul::pack_by_turning(rows + at * line, line, count_ - at, length, to + at, pitch_);
   }
@@ -116,15 +133,15 @@ class FlashHand {
   void score(const Block& block, int64_t first_key, int64_t limit) {
     const Plan& plan = plan_;
     const int64_t head = head_ / plan.heads_per_key;
-    const float* const keys = operand(1, plan.key, head, first_key);
-    const float* const values = operand(2, plan.value, head, first_key);
-    QueryTiles::Tile tile{{nullptr, plan.key.row, 0, queries_, 0, {}, nullptr, pitch_}, 1, plan.width};
+    const Rows keys = as_floats(operand(1, plan.key, head, first_key), plan.key.row, limit);
+    const T* const values = operand(2, plan.value, head, first_key);
+    QueryTiles::Tile tile{{nullptr, keys.line, 0, queries_, 0, {}, nullptr, pitch_}, 1, plan.width};
     for (int64_t key = 0; key < limit; key += tile.row_count) {
       tile.row_count = rows_of((key < block.key_edge ? lesser(block.key_edge, limit) : limit) - key);
-      tile.left = keys + key * plan.key.row, tile.out = scores_ + key * pitch_;
+      tile.left = keys.data + key * keys.line, tile.out = scores_ + key * pitch_;
       for (int64_t row = key; row < key + tile.row_count; ++row) {
         for (int64_t at = 0; at < plan.width; at += 16) {
-          __builtin_prefetch(keys + (row + 2 * tile_rows) * plan.key.row + at);
+          __builtin_prefetch(keys.data + (row + 2 * tile_rows) * keys.line + at);
           __builtin_prefetch(values + row * plan.value.row + at, 0, 2);
         }
       }
@@ -138,7 +155,7 @@ class FlashHand {
     const int64_t whole = length / plan.arithmetic.vector_lanes * plan.arithmetic.vector_lanes;
     const bool has_mask = job_.call.operands[3];
     if (has_mask) {
-      const float* const mask = operand(3, plan.mask, head_, first_) + first_key;
+      const T* const mask = operand(3, plan.mask, head_, first_) + first_key;
       if (mask != turned_mask_ || count_ != turned_count_ || limit != turned_limit_)
         turn_into(mask_, mask, plan.mask.row, limit);
       turned_mask_ = mask, turned_count_ = count_, turned_limit_ = limit;
@@ -208,15 +225,16 @@ class FlashHand {
   // ATen adds each whole vector of a row's weights to lanes, folds those in halves, and goes on
   // with the rest one by one.
   Floats exponentiate(int j, Floats top, int64_t whole, int64_t limit) {
-    const int64_t width = plan_.arithmetic.vector_lanes, pitch = pitch_;
+    const int64_t width = plan_.arithmetic.vector_lanes * plan_.arithmetic.sum_vectors, pitch = pitch_;
     float* at = scores_ + j * lanes;
-    Floats partial[16];
+    Floats partial[32];
     for (int64_t lane = 0; lane < width; ++lane) partial[lane] = Floats{};
     int64_t key = 0;
     for (const int64_t end = lesser(whole, limit); key < end; ++key, at += pitch) {
-      const Floats weight = vector_exp(read_vector<Floats>(at) - top);
+      const Floats fall = read_vector<Floats>(at) - top;
+      const Floats weight = is_narrow && plan_.arithmetic.has_rough_exp ? rough_exp(fall) : vector_exp(fall);
       partial[key & (width - 1)] += weight;
-      write_vector(at, weight);
+      write_vector(at, cast<T, float>(weight));
     }
     for (int64_t half = width / 2; half; half /= 2) {
       for (int64_t lane = 0; lane < half; ++lane) partial[lane] += partial[lane + half];
@@ -225,24 +243,25 @@ class FlashHand {
     for (; key < limit; ++key, at += pitch) {
       const Floats weight = scalar_exp(read_vector<Floats>(at) - top);
       total += weight;
-      write_vector(at, weight);
+      write_vector(at, cast<T, float>(weight));
     }
     return total;
   }
 
   void add_values(const Order& order, int64_t first_key, int64_t length, int64_t limit) {
     const Plan& plan = plan_;
-    const float* const values = operand(2, plan.value, head_ / plan.heads_per_key, first_key);
+    const T* const values = operand(2, plan.value, head_ / plan.heads_per_key, first_key);
     Floats left_out{};  // ATen multiplies these by zero, which only a finite value survives
     for (int64_t key = limit; key < length; ++key) {
       for (int64_t at = 0; at < plan.width; at += lanes)
         accumulate<true>(left_out, load_up_to<lanes>(values + key * plan.value.row + at, plan.width - at), Floats{});
     }
     member_.doubts.look_at(left_out);
-    QueryTiles::Tile tile{{nullptr, 1, 0, scores_, 0, {}, nullptr, pitch_}, plan.value.row, limit};
+    const Rows seen = as_floats(values, plan.value.row, limit);
+    QueryTiles::Tile tile{{nullptr, 1, 0, scores_, 0, {}, nullptr, pitch_}, seen.line, limit};
     for (int64_t at = 0; at < plan.width; at += tile.row_count) {
       const int64_t rows = tile.row_count = rows_of(plan.width - at);
-      tile.left = values + at, tile.out = sums_ + at * pitch_;
+      tile.left = seen.data + at, tile.out = sums_ + at * pitch_;
       tile.bias = {tile.out, pitch_, lanes};
       // A row past the end must repeat the last in its bias too.
       for (int64_t row = rows; first_key && row < tile_rows && rows % 2; ++row)
@@ -259,7 +278,7 @@ class FlashHand {
       const auto sees_nothing = totals_[j] == 0;
       const Floats total = sees_nothing ? Floats{} + 1 : totals_[j], share = 1 / total;
       const Floats zero = plan.positive_zeros ? (sees_nothing ? Floats{} : -Floats{}) : -Floats{};
-      float* const out = job_.result(0, plan.out, batch_, head_, first_ + j * lanes);
+      T* const out = job_.template result<T>(0, plan.out, batch_, head_, first_ + j * lanes);
       for (int64_t at = 0; at < plan.width; at += lanes) {
         Floats block[lanes];
 #pragma GCC unroll 16
@@ -286,16 +305,16 @@ class FlashHand {
   Member& member_;
   const int64_t block_;
   Workspace room_;
-  float *const queries_, *const sums_, *const scores_, *const mask_;
+  float *const queries_, *const sums_, *const scores_, *const mask_, *const widened_;
   int64_t batch_, head_, first_, count_, vectors_, pitch_;
-  const float* turned_mask_ = nullptr;
+  const T* turned_mask_ = nullptr;
   int64_t turned_count_ = 0, turned_limit_ = 0;
   Floats tops_[tile_vectors], totals_[tile_vectors];
 };
 
 template <class T>
 int flash_attention(const int64_t* plan, const Call* call) {
-  return run_parts<FlashHand>(Flash(plan, *call), *call);
+  return run_parts<FlashHand<T>>(Flash(plan, *call), *call);
 }
 
 }  // namespace safe::tuned::attention

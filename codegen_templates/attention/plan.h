@@ -21,6 +21,7 @@ struct Heads {
 struct Arithmetic {
   int64_t vector_lanes;  // keys beyond the last whole vector take the scalar path
   int64_t fuses_mask, fuses_mask_in_tail, fuses_sum;
+  int64_t has_rough_exp, sum_vectors;  // in 16 bits, two vectors take the weights by turns
 };
 
 // The orders of the two products, for one block of queries and of keys.
@@ -69,11 +70,13 @@ struct Blocks {
   const Block& block(bool is_edge, int64_t first_key, int64_t length) const {
     return *blocks_[is_edge][first_key == 0 ? 0 : length == key_block ? 1 : 2];
   }
-  const float* operand(int index, const Heads& steps, int64_t batch, int64_t head, int64_t row) const {
-    return static_cast<const float*>(call.operands[index]) + steps.place(batch, head, row);
+  template <class T = float>
+  const T* operand(int index, const Heads& steps, int64_t batch, int64_t head, int64_t row) const {
+    return static_cast<const T*>(call.operands[index]) + steps.place(batch, head, row);
   }
-  float* result(int index, const Heads& steps, int64_t batch, int64_t head, int64_t row) const {
-    return static_cast<float*>(call.results[index]) + steps.place(batch, head, row);
+  template <class T = float>
+  T* result(int index, const Heads& steps, int64_t batch, int64_t head, int64_t row) const {
+    return static_cast<T*>(call.results[index]) + steps.place(batch, head, row);
   }
 
  private:

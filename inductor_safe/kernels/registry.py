@@ -137,7 +137,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm_vnni_transposed", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
     Microkernel("conv_direct", "conv", "conv/direct.h", FLOATS, _X86, lambda problem, _: problem.rows > 1),
     Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2),
-    Microkernel("flash_attention", "attention", "attention/flash.h", _FLOAT32, _X86, lambda *_: True),
+    Microkernel("flash_attention", "attention", "attention/flash.h", FLOATS, _X86, lambda *_: True),
     Microkernel("decode_attention", "attention", "attention/decode.h", _FLOAT32, _X86, _decodes),
 )}  # fmt: skip
 

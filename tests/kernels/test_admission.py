@@ -168,23 +168,32 @@ def test_a_zero_beside_padding_is_in_doubt_until_eager_is_known_to_give_plus_zer
     assert launched(problem, recipe, (images * 1e-30, weights * 1e-30, None)) is None
 
 
-def test_attention_in_another_order_or_arithmetic_is_refused():
-    query, key, mask = torch.ones(2, 3, 40, 24), torch.ones(2, 3, 590, 24), torch.ones(40, 590)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_attention_in_another_order_or_arithmetic_is_refused(dtype):
+    sizes = ((2, 3, 40, 24), (2, 3, 590, 24), (40, 590))
+    query, key, mask = (torch.ones(size, dtype=dtype) for size in sizes)
     problem = problem_of(Attention, query, key, key, mask, options=Options(False, None, True))
     trial, kernel = problem.trial([]), MICROKERNELS["flash_attention"]
     if (order := trial.identify()) is None:
         pytest.skip("this build's attention has an arithmetic that we do not know")
-    assert trial.confirm(kernel, order, mend=False)
+    recipe = trial.confirm(kernel, order, mend=False)
+    if recipe is None and dtype != torch.float32:
+        pytest.skip("this CPU multiplies in 16 bits")
+    given = operands(problem, "plain")
+    expected = problem.reference(problem.options, *given)
+    assert all(map(same_bits, launched(problem, recipe, given), expected))
     arithmetic, (first, middle, last) = order.arithmetic, order.after_edge
     odd = Order(lanes=2, head=1)
     rivals = [
         order._replace(arithmetic=arithmetic._replace(vector_lanes=24 - arithmetic.vector_lanes)),
-        order._replace(arithmetic=arithmetic._replace(fuses_mask=not arithmetic.fuses_mask)),
         order._replace(after_edge=(first._replace(scores=odd, last_scores=odd), middle, last)),
         order._replace(after_edge=(first, middle, last._replace(last_scores=odd, key_unit=4))),
         order._replace(after_edge=(first._replace(output=odd), middle, last)),
     ]
-    assert not any(trial.confirm(kernel, rival, mend=False) for rival in rivals)
+    flag = "fuses_mask" if dtype == torch.float32 else "has_rough_exp"
+    flipped = arithmetic._replace(**{flag: not getattr(arithmetic, flag)})
+    for rival in (*rivals, order._replace(arithmetic=flipped)):
+        assert not trial.confirm(kernel, rival, mend=False), rival
 
 
 def test_a_slice_of_the_sweep(capsys):

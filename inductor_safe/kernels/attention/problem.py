@@ -164,7 +164,10 @@ class Attention(Problem):
         return encode("attention/plan.h", "Block", key_edge=whole, order=order)
 
     def trial(self, known_orders: list[Order]) -> trial.AttentionTrial:
-        return trial.AttentionTrial(self, known_orders)
+        is_narrow = self.first.dtype.itemsize == 2
+        return (trial.NarrowAttentionTrial if is_narrow else trial.AttentionTrial)(
+            self, known_orders
+        )
 
     @property
     def adds_zeros(self) -> bool:
@@ -175,7 +178,8 @@ class Attention(Problem):
         """Each thread has buffers of its own, whose place may change the order of one column."""
         heads = self.first.sizes[0] * self.first.sizes[1]
         rows = self.query_blocks[1] * heads // min(heads, self.settings.threads)
-        return math.ceil(_ROWS_MET / rows)
+        rounds = math.ceil(_ROWS_MET / rows)
+        return 2 * rounds + 1 if self.first.dtype.itemsize == 2 else rounds
 
     def describe(self, order: AttentionOrder) -> str:
         return order.before_edge[0].output.described(self.key_blocks[0])

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from inductor_safe.tensors.bits import same_bits
 
 KEY_BLOCK = 512  # as in attention/plan.h
 # The errors that are left of a probe's scores are about this many times smaller than 1.
-_ERRORS = 2.0**9
+_ERRORS, _NARROW_GROWTH = 2.0**9, 2.0**9
 
 
 class Block(NamedTuple):
@@ -41,6 +42,8 @@ class Arithmetic(NamedTuple):
     fuses_mask: bool
     fuses_mask_in_tail: bool
     fuses_sum: bool
+    has_rough_exp: bool
+    sum_vectors: int
 
 
 class AttentionOrder(NamedTuple):
@@ -88,7 +91,8 @@ class AttentionTrial(Trial):
 
     def identify(self) -> AttentionOrder | None:
         problem = self.problem
-        arithmetic = _arithmetic(problem.__class__, problem.options.__class__, problem.settings)
+        kinds = (problem.__class__, problem.options.__class__, problem.first.dtype)
+        arithmetic = _arithmetic(*kinds, problem.settings)
         if arithmetic is None:
             return None
         block_of = functools.cache(self._block)
@@ -120,7 +124,7 @@ class AttentionTrial(Trial):
     def _products(self, rows: int, keys: int, *, is_first: bool) -> Iterator[MatMul]:
         """The two calls that ATen makes of MKL for one block. The second adds to what it has."""
         problem, width = self.problem, self.problem.width
-        query, key, value, _ = problem.operands
+        query, key, value = map(self._as_multiplied, problem.operands[:3])
         weights = Placement(query.dtype, (rows, keys), (keys, 1))
         so_far = None if is_first else Placement(query.dtype, (rows, width), (width, 1))
         for operands in (
@@ -136,6 +140,9 @@ class AttentionTrial(Trial):
             ),
         ):
             yield MatMul(operands, None, False, problem.settings._replace(threads=1))
+
+    def _as_multiplied(self, operand: Placement) -> Placement:
+        return operand
 
     def confirm(self, microkernel: Microkernel, order: Any, *, mend: bool) -> Recipe | None:
         recipe = Recipe(self.results(), (Stage(microkernel.name, order),))
@@ -154,23 +161,67 @@ class AttentionTrial(Trial):
         return not problem.reference(problem.options, query, key, value, mask)[0].signbit().any()
 
 
+class NarrowAttentionTrial(AttentionTrial):
+    """In 16 bits, the rounding of the results would hide most differences between two orders."""
+
+    def _as_multiplied(self, operand: Placement) -> Placement:
+        """Only a library that multiplies copies in float32 is followed."""
+        return Placement(torch.float32, operand.sizes, (0, 0, operand.sizes[3], 1))
+
+    def _fill(self, turn: int) -> None:
+        """By turns the scores cancel, and the values. The last values are denormal."""
+        problem, dtype = self.problem, self.problem.first.dtype
+        query, key, value, mask = self._operands
+        lines = functools.partial(order_probes.lines, dtype)
+        super()._fill(turn)
+        if turn % 2:  # Every weight is 1. Each block of keys cancels, so that none hides the next.
+            unexpanded(query).zero_()
+            for block in value.split(KEY_BLOCK, -2):
+                table = lines(block.shape[-2], turn, signed=True, alone=True)
+                order_probes.fill(block.mT, table[..., 0])
+            if mask is not None:
+                unexpanded(mask).zero_()
+            return
+        order_probes.fill(query, lines(problem.width, turn, signed=True)[..., 0] * _NARROW_GROWTH)
+        order_probes.fill(key, lines(problem.width, turn, signed=False)[..., 0])
+        if turn + 1 == problem.probe_calls:
+            unexpanded(value).mul_(2.0**-order_probes.TOP).mul_(torch.finfo(dtype).tiny / 4)
+
+    def confirm(self, microkernel: Microkernel, order: Any, *, mend: bool) -> Recipe | None:
+        """On a call that shows more: with every key, and with the logarithms, which are floats."""
+        problem = self.problem
+        options = problem.options._replace(is_causal=False, wants_logs=True)
+        open_trial = NarrowAttentionTrial(replace(problem, options=options), self._known)
+        if not AttentionTrial.confirm(open_trial, microkernel, order, mend=mend):
+            return None
+        if problem.options.is_causal:
+            return super().confirm(microkernel, order, mend=mend)
+        results = open_trial.results()[: 1 + problem.options.wants_logs]
+        return Recipe(results, (Stage(microkernel.name, order),))
+
+
 @functools.cache
-def _arithmetic(family: Any, options: Any, settings: Any) -> Arithmetic | None:
+def _arithmetic(family: Any, options: Any, dtype: torch.dtype, settings: Any) -> Arithmetic | None:
     """Tried on products of which only one term is not zero, so that their order cannot matter.
 
     The second problem has many keys in the scalar tail, whose exponential a few could not show.
+    In the third, each sum of weights is just over 1, so that its logarithm shows its last bit.
     """
     source = torch.Generator().manual_seed(0)
     normal = functools.partial(torch.randn, generator=source, dtype=torch.float32, device="cpu")
     samples = []
-    for heads, queries, keys, has_mask in ((2, 32, 2 * KEY_BLOCK + 15, True), (32, 128, 7, False)):
+    sizes = ((2, 32, 2 * KEY_BLOCK + 15, True), (32, 128, 7, False), (2, 64, 120, True))
+    for heads, queries, keys, has_mask in sizes:
         query = normal(1, heads, queries, 16)
         query[..., 1:] = 0
         value = torch.zeros(1, heads, keys, 16, dtype=torch.float32, device="cpu")
         chosen = torch.linspace(0, 1, 16, device="cpu").square().mul(1 - keys).long() - 1
         value[0, :, chosen, torch.arange(16, device="cpu")] = 1
         mask = normal(queries, keys) if has_mask else None
-        operands = (query, normal(1, heads, keys, 16) * 3, value, mask)
+        if keys == sizes[-1][2] and mask is not None:
+            query.zero_(), mask.mul_(2).sub_(9).clamp_(max=0)[:, 0].zero_()
+        given = (query, normal(1, heads, keys, 16) * 3, value, mask)
+        operands = tuple(None if x is None else x.to(dtype) for x in given)
         placements = tuple(None if x is None else Placement.of(x) for x in operands)
         problem = family(placements, options(False, 0.7, True), False, settings)
         samples.append((problem, operands, problem.reference(problem.options, *operands)))
@@ -181,5 +232,6 @@ def _arithmetic(family: Any, options: Any, settings: Any) -> Arithmetic | None:
         run = Runner(problem, Recipe(tuple(map(Placement.of, expected)), (stage,)))
         return all(map(torch.equal, run(operands), expected))
 
-    every = itertools.starmap(Arithmetic, itertools.product((16, 8), *[(True, False)] * 3))
+    narrow = [(True, False), (2, 1)] if dtype.itemsize == 2 else [(False,), (1,)]
+    every = itertools.starmap(Arithmetic, itertools.product((16, 8), *[(True, False)] * 3, *narrow))
     return next((x for x in every if all(agrees(x, *sample) for sample in samples)), None)
