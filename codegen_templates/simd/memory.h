@@ -161,7 +161,7 @@ SAFE_INLINE Vec<Held<T>, L> gather(const T* from, Offset offset, Count count) {
   return gather<L>(from, offset, [](int) SAFE_LAMBDA { return true; }, count);
 }
 
-// Every second element, or the elements backwards: whole vectors and a shuffle.
+// Every second, third or fourth element, or the elements backwards: whole vectors and shuffles.
 template <int Step, int L, class T, class Count>
 SAFE_INLINE Vec<Held<T>, L> load_every(const T* from, Count count) {
   using V = Vec<Held<T>, L>;
@@ -171,9 +171,17 @@ SAFE_INLINE Vec<Held<T>, L> load_every(const T* from, Count count) {
     const V forwards = load<L>(from - (L - 1), count);
     return from_lanes<V>([&](int i) SAFE_LAMBDA { return forwards[L - 1 - i]; });
   } else {
-    static_assert(Step == 2);
-    const V low = load<L>(from, count), high = load<L>(from + L - 1, count);
-    return from_lanes<V>([&](int i) SAFE_LAMBDA { return i < L / 2 ? low[2 * i] : high[2 * i - L + 1]; });
+    constexpr int last = (L - 1) * Step;  // nothing past this element is read
+    const auto piece = [&](auto number) SAFE_LAMBDA {
+      constexpr int start = lesser(number * L, last + 1 - L);
+      const V loaded = load<L>(from + start, count);
+      return from_lanes<V>([&](int i) SAFE_LAMBDA { return loaded[(i * Step - start) & (L - 1)]; });
+    };
+    const Bits<V> places = iota<Bits<V>>() * Step;
+    V result = places < L ? piece(Full<0>{}) : piece(Full<1>{});
+    if constexpr (Step > 2) result = places < 2 * L ? result : piece(Full<2>{});
+    if constexpr (Step > 3) result = places < 3 * L ? result : piece(Full<3>{});
+    return result;
   }
 }
 

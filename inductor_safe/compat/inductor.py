@@ -53,7 +53,7 @@ with required_of_torch():
     from torch._inductor.scheduler import Scheduler
     from torch._inductor.utils import IndentedBuffer, Placeholder
     from torch.utils._ordered_set import OrderedSet
-    from torch.utils._sympy.functions import FloorDiv
+    from torch.utils._sympy.functions import FloorDiv, ModularIndexing
     from torch.utils._sympy.symbol import SymT, symbol_is_type
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 

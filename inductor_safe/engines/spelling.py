@@ -10,6 +10,8 @@ import torch
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Apply, Cast, Constant, Expr, walk
 
+# The steps from one lane to the next that `load_every` takes.
+SHUFFLED_STEPS = (-1, 2, 3, 4)
 # These make a NaN only from a NaN operand or as the default NaN.
 _PLAIN_ARITHMETIC = {"{} + {}", "{} - {}", "{} * {}", "{} / {}", "-{}", "fma({}, {}, {})"}
 

@@ -65,6 +65,14 @@ def test_a_short_last_axis_and_a_transposed_read(dtype):
     fused(fn, *((torch.rand(shape) * 99).to(dtype) for shape in ((9, 21, 3), (3,), (131, 131))))
 
 
+def test_every_second_third_and_fourth_element():
+    def strided(*tensors):
+        return [x[step - 1 :: step] * 3 for x in tensors for step in (2, 3, 4)]
+
+    dtypes = (torch.uint8, torch.bfloat16, torch.float32, torch.float64)
+    fused(strided, *(torch.randint(80, (12 * 48,)).to(dtype) for dtype in dtypes))
+
+
 def test_a_value_that_is_stored_whole_and_as_a_triangle():
     def fn(x, flag):
         whole = torch.addcmul(x, flag, x, value=-0.7)

@@ -16,7 +16,9 @@ from inductor_safe.compat.inductor import (
     CppTile2DKernel,
     CppVecKernel,
     DeferredLine,
+    FloorDiv,
     IndentedBuffer,
+    ModularIndexing,
     SymT,
     V,
     cexpr_index,
@@ -30,6 +32,7 @@ from inductor_safe.engines.inductor.operations import (
     operation,
     per_lane,
 )
+from inductor_safe.engines.spelling import SHUFFLED_STEPS
 from inductor_safe.host import environment
 from inductor_safe.ir.expr import BlockCall, Reduce
 
@@ -45,6 +48,37 @@ class LanePlaces:
     first: str
     step: int | None  # None: only `of_lane` tells
     of_lane: str
+    # If there is no step: a test that the lanes lie side by side, as most of a roll's do.
+    if_adjacent: str | None = None
+
+
+def _if_adjacent(of_lane: sympy.Expr, lanes: int) -> str | None:
+    """An index steps evenly through lanes in which none of its quotients changes."""
+    quotients: list[sympy.Expr] = []
+
+    def slope(part: sympy.Expr) -> sympy.Expr | None:
+        if not part.has(_LANE) or part == _LANE:
+            return sympy.Integer(part == _LANE)
+        if isinstance(part, (FloorDiv, ModularIndexing)):
+            inner = None if any(x.has(_LANE) for x in part.args[1:]) else slope(part.args[0])
+            is_remainder = isinstance(part, ModularIndexing) and part.args[1] == 1
+            quotients.append(FloorDiv(part.args[0], part.args[1 + is_remainder]))
+            return inner if is_remainder or inner is None else sympy.S.Zero
+        slopes = [*map(slope, part.args)]
+        if None in slopes or not (part.is_Add or part.is_Mul):
+            return None
+        if part.is_Add:
+            return sympy.Add(*slopes)
+        factor, varying = part.as_independent(_LANE)
+        return factor * sympy.Add(*slopes) if varying in part.args else None
+
+    if slope(of_lane) != 1 or not quotients:
+        return None
+    ends = (
+        [cexpr_index(x.xreplace({_LANE: sympy.Integer(k)})) for k in (0, lanes - 1)]
+        for x in quotients
+    )
+    return " && ".join(dict.fromkeys(f"{first} == {last}" for first, last in ends))
 
 
 class _InVectors(CppKernel):
@@ -104,7 +138,9 @@ class _InVectors(CppKernel):
             lanes = {s: sympy.Symbol(f"{s}[{lane}]", integer=True) for s in looked_up}
             return cexpr_index(expr.xreplace(lanes))
 
-        return LanePlaces(text(index, "0"), step, text(of_lane, "lane"))
+        is_known = step is not None or any(symbol_is_type(s, SymT.TMP) for s in index.free_symbols)
+        if_adjacent = None if is_known else _if_adjacent(of_lane, self.lanes)
+        return LanePlaces(text(index, "0"), step, text(of_lane, "lane"), if_adjacent)
 
     def load(self, name: str, index: sympy.Expr) -> Any:
         index, buffer = self.rename_indexing(index), f"own({self.args.input(name)})"
@@ -115,11 +151,14 @@ class _InVectors(CppKernel):
             line = f"load_where<{lanes}>({buffer} + {place.first}, {self.mask}, {count})"
         elif place.step == 1:
             line = f"load<{lanes}>({buffer} + {place.first}, {count})"
-        elif place.step in (2, -1) and not self.mask:
+        elif place.step in SHUFFLED_STEPS and not self.mask:
             line = f"load_every<{place.step}, {lanes}>({buffer} + {place.first}, {count})"
         else:
             wanted = f"{per_lane(f'{self.mask}[lane]')}, " if self.mask else ""
             line = f"gather<{lanes}>({buffer}, {per_lane(place.of_lane)}, {wanted}{count})"
+            if place.if_adjacent and not self.mask:
+                adjacent = f"load<{lanes}>({buffer} + {place.first}, {count})"
+                line = f"{place.if_adjacent} ? {adjacent} : {line}"
         variable: Any = self.cse.generate(self.loads, line, dtype=V.graph.get_dtype(name))
         variable.update_on_args("load", (self, name, index), {})
         variable.is_vec = place.step != 0

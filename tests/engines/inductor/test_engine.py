@@ -73,6 +73,19 @@ def test_every_kind_of_loop_at_changing_sizes_and_thread_counts():
 
 
 @pytest.mark.quick
+def test_rolled_and_interleaved_elements_are_read_as_whole_vectors():
+    def moves(grid):
+        neighbours = grid.roll(1, 0).roll(-1, 1) + grid.roll(21, 1) + grid.roll(-5)
+        return neighbours, grid[:, 2::3] * 0.5, grid.double()[:, 3::4] + 1, grid.repeat(1, 2) + 1
+
+    run, grid = ours(moves, dynamic=True), torch.randint(99, (37, 71), dtype=torch.uint8)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        code = "".join(run_and_get_code(run, grid)[1])
+    assert "? load<" in code and "load_every<3" in code
+    for rows, columns in ((37, 71), (5, 48), (9, 201)):
+        check(moves, run, torch.randint(99, (rows, columns), dtype=torch.uint8))
+
+
 def test_inductor_shows_and_counts_the_kernels_also_from_the_cache():
     for _ in range(2):
         metrics.reset()

@@ -11,7 +11,7 @@ import torch
 from inductor_safe.engines.native.codegen.addresses import SHORTEST_RUN, Addresses
 from inductor_safe.engines.native.codegen.frame import BOUNDS, Frame, indented, lane_type
 from inductor_safe.engines.native.codegen.stages import Stage
-from inductor_safe.engines.spelling import cast, literal
+from inductor_safe.engines.spelling import SHUFFLED_STEPS, cast, literal
 from inductor_safe.ir.expr import (
     Apply,
     Cast,
@@ -261,7 +261,7 @@ class Loop:
                 return f"broadcast{kind}({start})"
             address = f"{start} + i" if lookups else self._in_stream(buffer, f"{start} + i")
             return f"load{kind}({address}, count)"
-        if is_regular and not lane_guards and index.step in (2, -1):
+        if is_regular and not lane_guards and index.step in SHUFFLED_STEPS:
             start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
             return f"load_every<{index.step}, L>({start} + i * {index.step}, count)"
         per_lane = [_per_lane(addresses.at_lane(index) + looked_up)]
