@@ -49,6 +49,8 @@ FAULTS = [
         ("the bias of a tile's first row serves all", "tuned/tile.h", "bias.data + i * bias.row + j", "bias.data + j", "kernels/test_microkernels.py"),
         ("a row of padding is not cleared", "conv/planes.h", "        clear_up_to(at);\n", "", "kernels/test_microkernels.py"),
         ("attention declines every call", "attention/flash.h", "is_odd ? splat<lanes>(infinity) : factor", "splat<lanes>(infinity)", "kernels/test_sites.py"),
+        ("VNNI's offsets stay in the sums", "matmul/gemm_int8.h", "(Ints)sums[i][j] - total)", "(Ints)sums[i][j])", "kernels/test_quantized.py"),
+        ("an estimate's margin is too narrow", "math/estimates.h", "binade * row[margin]", "binade * row[margin] * 0.25f", "forms/test_estimates.py::test_a_sample_of_all_inputs_has_mkls_bits"),
         ("the last epilogue is dropped", "tuned/team.h", "    run_epilogue(waiting_);\n", "", "kernels/test_sites.py"),
         ("a key forgets alignment", "tuned/call.h", " | uintptr_t(data) % 64;", ";", "kernels/test_sites.py::test_a_launch_holds_only_for_its_alignment_and_settings"),
     ),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from inductor_safe.engines import inductor
 from inductor_safe.engines.native import SELF_CHECK
 from inductor_safe.forms import BY_NAME
 from inductor_safe.forms.probes import X
@@ -19,6 +20,15 @@ def test_every_form_gives_atens_bits_on_its_probes(dtype):
         verdicts = SELF_CHECK.variants([(f, dtype) for f in BY_NAME.values() if dtype in f.dtypes])
     assert len(verdicts) > 30
     assert {f.name: found for (f, _), found in verdicts.items() if isinstance(found, str)} == {}
+
+
+def test_the_inductor_engine_gives_atens_bits_wherever_it_can_run_a_form():
+    forms = [(f, torch.float32) for f in BY_NAME.values() if torch.float32 in f.dtypes]
+    with plain_eager():
+        verdicts = inductor.SELF_CHECK.variants(forms)
+    off = {f.name: found for (f, _), found in verdicts.items() if isinstance(found, str)}
+    assert {name: why for name, why in off.items() if "this engine has no" not in why} == {}
+    assert len(off) < len(verdicts) / 8
 
 
 @pytest.mark.parametrize("dtype", HALF_FLOATS, ids=short_name)

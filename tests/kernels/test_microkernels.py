@@ -20,7 +20,7 @@ from tests.fusing import threads
 from tests.kernels.planting import TERMS, linear, needs_avx2, problem_of, run
 from tools.sweep_products import operands
 
-pytestmark = needs_avx2
+pytestmark = pytest.mark.skipif(not microkernels("matmul", torch.float32), reason="has none")
 
 SHAPES = [
     (1, 70, True),
@@ -62,6 +62,7 @@ def written_out(_, left, right, bias):
 FOUR_LANES = Order(lanes=4, head=3, fold=(1, 0), fused=False, tail_fused=False, bias="end")
 
 
+@needs_avx2
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_an_order_in_lanes(dtype):
     names = check_each_microkernel(dtype, FOUR_LANES, written_out)
@@ -166,6 +167,7 @@ def check_convolutions():
         assert same_bits(actual, problem.reference(problem.options, *given)), (window, name)
 
 
+@needs_avx2
 @pytest.mark.parametrize("count", [1, 5])
 def test_convolutions_read_the_right_places(count):
     with threads(count):

@@ -6,10 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.utils import counters
 
+from inductor_safe.decisions import ProductChoice
+from tests.tuning import never_wait
 from tools.comparison import compare
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, pytest.mark.usefixtures("tuned", "no_waiting")]
 
 GPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -20,19 +23,31 @@ INFERENCE = {"inference"}
 TRAINING = {"forward", "backward"}
 
 
-def case(roles, **compile_options):
-    """Everything observable is eager's, and each graph runs kernels of ours."""
+@pytest.fixture
+def no_waiting(monkeypatch):
+    never_wait(monkeypatch)
+
+
+def case(roles, fullgraph=True, **compile_options):
+    """Everything observable is eager's, and the model is one graph that runs kernels of ours."""
 
     def as_test(build):
         @functools.wraps(build)
         def test():
-            outcome = compare(build, fullgraph=True, **compile_options)
+            counters.clear()
+            outcome = compare(build, fullgraph=fullgraph, **compile_options)
             assert outcome.difference is None
             assert not outcome.eager_raised
             assert not outcome.eager_graphs
             assert not outcome.declined
             assert {graph.role for graph in outcome.compiled_graphs} == roles
             assert all(graph.kernels for graph in outcome.compiled_graphs)
+            assert not counters["graph_break"]
+            choices = [x for x in outcome.decisions if isinstance(x, ProductChoice)]
+            # On some CPUs, eager's products of 16 bits have an order that we do not follow.
+            assert any(x.method for x in choices) or not any(
+                "float32" in x.name for x in choices
+            )
 
         return test
 
@@ -86,13 +101,13 @@ def test_gpt2_inference_float32():
     return _Job(_load("AutoModelForCausalLM", GPT2, n_layer=2), _logits), (_tokens(2, 19),)
 
 
-@case(TRAINING)
+@case(TRAINING, fullgraph=False)
 def test_gpt2_training_with_dropout():
     model = _load("AutoModelForCausalLM", GPT2, n_layer=1)
     return _Job(model, _lm_loss, train=True), (_tokens(2, 13),)
 
 
-@case(INFERENCE, dynamic=True)
+@case(INFERENCE, fullgraph=False, dynamic=True)
 def test_minilm_embeddings_over_several_lengths():
     model = _load("AutoModel", MINILM, num_hidden_layers=2)
     return _Job(model, _sentence_vectors), [_padded(3, n) for n in (7, 16, 37, 130)]
@@ -130,7 +145,7 @@ def _resnet(train):
     return _Job(model, lambda model, images: model(images).pooler_output.flatten(1), train)
 
 
-@case(INFERENCE)
+@case(INFERENCE, fullgraph=False)
 def test_resnet_inference():
     return _resnet(train=False), (torch.randn(2, 3, 75, 75),)
 

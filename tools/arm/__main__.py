@@ -1,4 +1,4 @@
-"""Runs the self-check and the founding cases on emulated NEON and SVE256 CPUs.
+"""Runs the self-check, the founding cases and random products on emulated NEON and SVE256 CPUs.
 
     python -m tools.arm --cpus neon --dtypes float32
 
@@ -21,7 +21,9 @@ CASES = (
     "tests/regressions/test_founding.py",
     "tests/forms/test_roundings.py",
     "tests/forms/test_vector_kinds.py",
+    "tests/kernels/test_microkernels.py",
 )
+PRODUCTS = ("-m", "tools.sweep_products", "--products", "60", "--threads", "1", "2")
 
 
 def main() -> int:
@@ -38,6 +40,7 @@ def main() -> int:
         print(f"== {cpu}, emulated", flush=True)
         failed |= emulator.run(cpu, ["-m", "tools.arm.checks", ",".join(options.dtypes)]) != 0
         failed |= emulator.run(cpu, ["-m", "pytest", "-q", *CASES, "-k", "not inductor"]) != 0
+        failed |= emulator.run(cpu, PRODUCTS) != 0
     return int(failed)
 
 
