@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their blocks are excerpts, or need a library's models. `test_packages.py` runs that of deployment.
 NOT_RUN = {"adding-a-form.md", "callers.md", "promise.md", "performance.md"}
+NOT_RUN |= {"adding-a-microkernel.md"}  # `test_microkernels.py` builds it
 NUMBER = re.compile(r"(?<![:\d])\d+(\.\d+)?(e-?\d+)?")  # but not that of a line
 
 

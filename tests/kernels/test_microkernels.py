@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,11 +14,13 @@ from inductor_safe.host import environment
 from inductor_safe.kernels import native_code, plans
 from inductor_safe.kernels.conv.problem import Convolution, Window
 from inductor_safe.kernels.family import Stage
+from inductor_safe.kernels.matmul.problem import MatMul
 from inductor_safe.kernels.orders.order import Blocking, Order
-from inductor_safe.kernels.registry import MICROKERNELS, microkernels
+from inductor_safe.kernels.registry import MICROKERNELS, Microkernel, microkernels
 from inductor_safe.tensors.bits import same_bits
 from tests.fusing import threads
 from tests.kernels.planting import TERMS, linear, needs_avx2, problem_of, run
+from tests.test_docs import ROOT, blocks
 from tools.sweep_products import operands
 
 pytestmark = pytest.mark.skipif(not microkernels("matmul", torch.float32), reason="has none")
@@ -118,11 +121,11 @@ def test_the_orders_that_libraries_take(order, add_up):
 
 def in_two_blocks_with_fma(_, left, right, bias):
     """In doubles a product is exact, and these sums are too short to show the second rounding."""
-    blocks = [bias.expand(len(left), -1), torch.zeros(len(left), len(bias))]
+    sums = [bias.expand(len(left), -1), torch.zeros(len(left), len(bias))]
     for k in range(len(right)):
         term = left[:, k, None].double() * right[k].double()
-        blocks[k // 24] = (blocks[k // 24].double() + term).float()
-    return blocks[0] + blocks[1]
+        sums[k // 24] = (sums[k // 24].double() + term).float()
+    return sums[0] + sums[1]
 
 
 def check_fused_chains():
@@ -195,3 +198,18 @@ def test_a_plan_is_written_by_the_names_that_its_header_declares():
     assert plans.encode("tuned/call.h", "View", offset=2, argument=1)[::8] == b"\1\2"
     with pytest.raises(TypeError, match="disagree about offset, shift"):
         plans.encode("tuned/call.h", "View", argument=1, shift=2)
+
+
+def test_the_manuals_example_is_one_record_and_one_header(monkeypatch, tmp_path):
+    page = ROOT / "docs/adding-a-microkernel.md"
+    (header,), (record,) = blocks(page, "cpp"), blocks(page, "python")
+    kernel = eval(record, {"Microkernel": Microkernel, "Order": Order, "torch": torch})
+    templates = shutil.copytree(environment.templates_dir(), tmp_path / "templates")
+    (templates / kernel.header).write_text(header)
+    monkeypatch.setattr(environment, "templates_dir", lambda: templates)
+    problem = problem_of(MatMul, *(given := (torch.randn(20, 33), torch.randn(33, 9), None)))
+    expected = run(problem, given, Order())
+    monkeypatch.setitem(MICROKERNELS, kernel.name, kernel)
+    monkeypatch.setattr(native_code, "microkernels", lambda *_: [kernel])
+    assert kernel.applies(problem, Order())
+    assert same_bits(run(problem, given, Stage(kernel.name, Order())), expected)

@@ -45,9 +45,7 @@ def case(roles, fullgraph=True, **compile_options):
             assert not counters["graph_break"]
             choices = [x for x in outcome.decisions if isinstance(x, ProductChoice)]
             # On some CPUs, eager's products of 16 bits have an order that we do not follow.
-            assert any(x.method for x in choices) or not any(
-                "float32" in x.name for x in choices
-            )
+            assert any(x.method for x in choices) or not any("float32" in x.name for x in choices)
 
         return test
 
