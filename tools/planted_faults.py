@@ -44,7 +44,7 @@ FAULTS = [
         ("columns split anywhere", "reduce/columns.h", "edge - edge % line;", "edge;", _REDUCTIONS + "columns_on_one_to_four_threads"),
     ),
     *_area("microkernels", "codegen_templates",
-        ("a result of -0 is not in doubt", "tuned/results.h", " | to_mask(nearest_ == 0))", ")", _ADMISSION + "results_that_an_order_does_not_settle_are_declined"),
+        ("a result of -0 is not in doubt", "tuned/results.h", " | to_mask(least_signed_ == INT32_MIN))", ")", _ADMISSION + "results_that_an_order_does_not_settle_are_declined"),
         ("an underflow is not watched", "tuned/results.h", "float> ? underflow : 0;", "float> ? 0 : 0;", _ADMISSION + "a_zero_beside_padding_is_in_doubt_until_eager_is_known_to_give_plus_zero"),
         ("the bias of a tile's first row serves all", "tuned/tile.h", "bias.data + i * bias.row + j", "bias.data + j", "kernels/test_microkernels.py"),
         ("a row of padding is not cleared", "conv/planes.h", "        clear_up_to(at);\n", "", "kernels/test_microkernels.py"),

@@ -55,7 +55,7 @@ struct Blocks {
   const Call& call;
   const int64_t shares;
   static constexpr unsigned watched = 0;
-  static constexpr bool doubts_both_zeros = false;
+  static bool doubts_plus_zero() { return false; }
 
   Blocks(const int64_t* words, const Call& call)
       : plan(*reinterpret_cast<const Plan*>(words)),

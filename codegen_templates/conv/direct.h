@@ -52,8 +52,7 @@ struct Direct {
   const T *const images, *const weights, *const bias;
   T* const out;
   const int64_t shares;
-  const unsigned watched;
-  const bool doubts_both_zeros;
+  static constexpr unsigned watched = Flags::to_watch<T>();
   int64_t units, area, first_pixel, pixels, unit_parts, pixel_parts, row_parts, parts;
   Planes planes;
   Scratch<Term, 0> terms;
@@ -65,8 +64,6 @@ struct Direct {
         bias(static_cast<const T*>(call.operands[2])),
         out(static_cast<T*>(call.results[0])),
         shares(share_count(plan.images * plan.groups * plan.rows * plan.columns * plan.terms())),
-        watched(Flags::to_watch<T>(plan.order)),
-        doubts_both_zeros(plan.is_padded() && !plan.order.positive_zeros),
         terms(plan.terms()) {
     area = plan.height.results * plan.width.results;
     units = plan.images * plan.groups * plan.depth.results;
@@ -76,6 +73,10 @@ struct Direct {
     if (terms) list_terms();
   }
 
+  bool doubts_plus_zero() const {
+    if (plan.order.positive_zeros) return false;
+    return plan.is_padded() || (bias && has_minus_zero(bias, plan.bias_step, plan.groups * plan.group_rows));
+  }
   int64_t units_at_once() const { return divide_up(units, unit_parts); }
   int64_t unit_floats() const { return plan.channels * planes.floats(); }
 

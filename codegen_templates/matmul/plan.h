@@ -38,14 +38,12 @@ struct Product {
   Out* out;
   const Plan& plan;
   const int64_t shares;
-  const unsigned watched;
-  static constexpr bool doubts_both_zeros = false;
+  static constexpr unsigned watched = Flags::to_watch<Out>();
 
   // Turned, it is the transposed product, with the same results in the same places.
   Product(const int64_t* words, const Call& call, bool turned)
       : plan(*reinterpret_cast<const Plan*>(words)),
-        shares(share_count(plan.batch * plan.rows * plan.columns * plan.terms)),
-        watched(Flags::to_watch<Out>(plan.order)) {
+        shares(share_count(plan.batch * plan.rows * plan.columns * plan.terms)) {
     batch = plan.batch, rows = plan.rows, columns = plan.columns, terms = plan.terms;
     left_steps = plan.left, right_steps = plan.right, bias_steps = plan.bias, out_steps = plan.out;
     const int64_t starts[] = {plan.first_row * plan.left.line, plan.first_column * plan.right.line};
@@ -71,6 +69,15 @@ struct Product {
   }
   Out* out_at(int64_t matrix, int64_t row, int64_t column) const {
     return out + matrix * out_steps.batch + row * out_steps.row + column * out_steps.column;
+  }
+
+  bool doubts_plus_zero() const {
+    for (int64_t matrix = 0; bias && !plan.order.positive_zeros && matrix < batch; ++matrix) {
+      for (int64_t row = 0; row < (bias_steps.row ? rows : 1); ++row) {
+        if (has_minus_zero(bias_at(matrix, row, 0), bias_steps.column, columns)) return true;
+      }
+    }
+    return false;
   }
 
   // The fewest parts of each matrix that keep all threads busy.

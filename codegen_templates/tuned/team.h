@@ -86,8 +86,7 @@ class Queue {
 // What one thread brings to each of its parts.
 class Member {
  public:
-  Member(const Call& call, unsigned watched, bool doubts_both_zeros)
-      : doubts(doubts_both_zeros), call_(call), flags_(watched) {}
+  Member(const Call& call, unsigned watched) : call_(call), flags_(watched) {}
 
   Doubts doubts;
 
@@ -114,7 +113,7 @@ class Member {
   }
 
   Status leave() {
-    const bool is_in_doubt = doubts.any() || flags_.raised();
+    const bool is_in_doubt = doubts.any() || flags_.raised(doubts.has_plus_zero());
     run_epilogue(waiting_);
     return has_failed_ ? failed : is_in_doubt ? in_doubt : done;
   }
@@ -142,8 +141,8 @@ class Member {
   bool has_failed_ = false;
 };
 
-// A `Job` has `parts`, `shares`, `watched` and `doubts_both_zeros`. Each thread makes a `Hand` of
-// it, whose `run` takes one part. That must not be inlined, or arithmetic could cross the flags.
+// A `Job` has `parts`, `shares`, `watched` and `doubts_plus_zero()`. Each thread makes a `Hand`
+// of it, whose `run` takes one part. That must not be inlined, or arithmetic could cross flags.
 template <class Hand, class Job>
 int run_parts(const Job& job, const Call& call) {
   const int64_t shares = lesser(job.shares, job.parts);
@@ -151,12 +150,13 @@ int run_parts(const Job& job, const Call& call) {
   if (!queue || flushes_denormals()) return failed;
   bool is_in_doubt = false;
   const bool has_run = in_shares(shares, 1, [&](int64_t share, int64_t) {
-    Member member(call, job.watched, job.doubts_both_zeros);
+    Member member(call, job.watched);
     Hand hand(job, member);
     if (!hand.has_memory()) return false;
     for (int64_t part, emptied = 0; (part = queue.take(share, emptied)) >= 0;) hand.run(part);
     const Status status = member.leave();
-    if (status == in_doubt) __atomic_store_n(&is_in_doubt, true, __ATOMIC_RELAXED);
+    if (status == in_doubt || (member.doubts.has_plus_zero() && job.doubts_plus_zero()))
+      __atomic_store_n(&is_in_doubt, true, __ATOMIC_RELAXED);
     return status != failed;
   });
   return !has_run ? failed : is_in_doubt ? in_doubt : done;

@@ -123,6 +123,21 @@ def test_results_that_an_order_does_not_settle_are_declined(name, value):
         assert launched(problem, recipe, (left, right, bias)) is None
 
 
+@pytest.mark.parametrize("name", ["gemm", "gemm_transposed", "gemv_dot"])
+def test_a_zero_is_declined_where_skipping_zero_terms_would_keep_its_sign(name):
+    problem = linear(rows=3)
+    recipe = recipe_for(problem, Stage(name, LANES))
+    left, right, bias = (x.abs_().add_(1) for x in operands(problem, "plain"))
+    left[0, :], right[5], left[1], bias[:] = -1e-30, 1e-30, 0, 1
+    assert launched(problem, recipe, (left, right, bias)) is not None, "an underflow alone is fine"
+    bias[7] = 0
+    assert launched(problem, recipe, (left, right, bias)) is None
+    left[0] = 1
+    assert launched(problem, recipe, (left, right, bias)) is not None
+    bias[7] = -0.0
+    assert launched(problem, recipe, (left, right, bias)) is None
+
+
 @pytest.mark.parametrize("sizes", [(1e-30, 1e-30), (1e30, 1e30), (1e-39, 1e30), (2**-63, 2**-60)])
 def test_bfloat16_products_out_of_range_are_declined(sizes):
     problem = linear(torch.bfloat16, rows=3)
