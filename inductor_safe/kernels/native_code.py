@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 
 from inductor_safe.build.library import Source, load_kernels
 from inductor_safe.build.templates import filled
+from inductor_safe.decisions import log
+from inductor_safe.errors import BuildError
 from inductor_safe.host import interruptions
 from inductor_safe.ir.dtypes import CPP_TYPES
 from inductor_safe.kernels.registry import FLOATS, Microkernel, microkernels
@@ -60,6 +63,26 @@ def support_source() -> _Exports:
     functions = [*(f"as_python_function<{name}>" for name in _PYTHON), "evict", "machine_digest"]
     functions += [f"gives<{CPP_TYPES[dtype]}>" for dtype in FLOATS]
     return _exports("tuning", ["tuned/trials.h", "tuned/machine.h"], functions)
+
+
+@functools.cache
+def start_building(family: str, dtype: torch.dtype) -> None:
+    """On a thread of its own, for a caller that has other work to do before it needs them."""
+
+    def build() -> None:
+        try:
+            load_kernels(sources_of(family, dtype))
+        except BuildError as error:  # whoever needs the kernels meets it again
+            log.debug("the kernels for %s were not built ahead: %s", family, error)
+
+    if microkernels(family, dtype):
+        threading.Thread(target=build, name="inductor_safe build").start()
+
+
+def sources_of(family: str, dtype: torch.dtype) -> list[Source]:
+    """All that tuning a family's calls runs. Attention's orders are found with products."""
+    products = [family_source("matmul", torch.float32)] if family == "attention" else []
+    return [family_source(family, dtype), *products, support_source()]
 
 
 def _address(source: _Exports, function: str) -> int:

@@ -165,8 +165,7 @@ class Site:
 def sources_for(sites: Iterable[Site]) -> list[Source]:
     """What is built with a program, so that no later call waits for the compiler."""
     kinds = dict.fromkeys((site.family.family, site.dtype) for site in sites)
-    families: list[Source] = [native_code.family_source(*kind) for kind in kinds]
-    return [*families, native_code.support_source()] if families else []
+    return [source for kind in kinds for source in native_code.sources_of(*kind)]
 
 
 def names_for(sites: Sequence[Site], machine: str, *, as_events: bool) -> dict[str, Any]:

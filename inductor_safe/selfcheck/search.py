@@ -17,6 +17,10 @@ from inductor_safe.selfcheck.trial import Trial
 
 # Forms per build, which bounds the memory that their probes hold.
 _BATCH = 48
+# ATen usually has no AVX-512 kernel for these, and each wrong first guess costs a build.
+_AT_AVX2_WIDTH = frozenset(
+    ("sum", "mean", "vector_norm", "layer_norm", "layer_norm_backward", "batch_norm_backward")
+)
 
 
 def find_verdicts(bench: Bench, keys: Sequence[Key], known: Verdicts) -> list[Verdict]:
@@ -75,4 +79,7 @@ def _search(bench: Bench, keys: Sequence[Key], known: Verdicts) -> Iterator[Verd
 
 def _in_likely_order(key: Key, known: Verdicts) -> list[Variant]:
     guide = known.get((key[0].name, "float32")) if key[1] in HALF_FLOATS else None
-    return sorted(candidates(), key=lambda variant: not guide or variant != guide.variant)
+    variants = candidates()
+    if key[0].name in _AT_AVX2_WIDTH and variants[0].vector_bytes == 64:
+        variants.insert(0, variants.pop(1))
+    return sorted(variants, key=lambda variant: not guide or variant != guide.variant)

@@ -63,7 +63,7 @@ def test_a_stream_is_exact_only_if_every_request_is(wrong_request):
     eager = Stream(None, lambda _: {"drawn": torch.rand(3)}, range(6))
     measured = traffic.in_turns(eager, Stream(None, serve, range(6)))
     assert measured["exact"] == (wrong_request is None)
-    row = {"suite": "streams", "name": "draws", "sides": {"ours": measured}}
+    row = {"suite": "streams", "name": "draws", "sides": {"ours": measured | {"warm_seconds": 1}}}
     text = table.markdown(Results(MACHINE, streams=[row]))
     assert text.count("≠") == (0 if wrong_request is None else 2)
 

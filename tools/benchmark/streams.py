@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
@@ -89,8 +90,8 @@ def fine_tuning(draw: Random) -> Stream:
 
 
 def photos(draw: Random) -> Stream:
-    model, sides = load(RESNET18, None), range(128, 257, 8)
-    sizes = [(draw.choice([1, 1, 2]), 3, *draw.choices(sides, k=2)) for _ in range(240)]
+    model, side = load(RESNET18, None), partial(draw.randrange, 128, 257, 8)
+    sizes = [(draw.choice([1, 1, 2]), 3, side(), side()) for _ in range(240)]
     return Stream(model, torch.no_grad()(lambda size: model(torch.rand(size)).pooler_output), sizes)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tools.benchmark.results import Results, Row, speedup
 
 PEERS = {"eager": ("eager",), "stock": ("stock",), "best": ("eager", "stock")}
+_STARTS = {"cold": "start_up_seconds", "warm": "warm_seconds"}
 _WITH_PEAKS = ("eager", "stock", "ours")
 
 _RUN_TIME_KEY = """\
@@ -25,7 +26,7 @@ to the fastest of eager, stock and frozen stock."""
 
 _STREAMS_KEY = """\
 Speed is eager's time over the backend's, on the last two thirds of the requests, stalls included.
-Start-up is the seconds lost to eager on the first third, with an empty cache."""
+"Cold" is the time lost to eager on the first third with an empty cache, "warm" with a full one."""
 
 _RUNTIMES_KEY = """\
 Milliseconds for one call. "Best" is the fastest other side."""
@@ -90,7 +91,9 @@ def _stream(row: Row) -> dict[str, str]:
     speeds = {
         f"{side} speed": f"{x['speed']:.2f}x{'' if x['exact'] else ' ≠'}" for side, x in sides
     }
-    starts = {f"{side} start-up": f"{x['start_up_seconds']:.0f} s" for side, x in sides}
+    starts = {
+        f"{side} {kind}": f"{x[key]:.0f} s" for kind, key in _STARTS.items() for side, x in sides
+    }
     return {"": row["name"]} | speeds | starts
 
 
@@ -100,7 +103,7 @@ def _all_streams(rows: Sequence[Row]) -> Row:
         each = [row["sides"][side] for row in rows]
         sides[side] = {
             "speed": statistics.geometric_mean(x["speed"] for x in each),
-            "start_up_seconds": sum(x["start_up_seconds"] for x in each),
+            **{key: sum(x[key] for x in each) for key in _STARTS.values()},
             "exact": all(x["exact"] for x in each),
         }
     return {"name": "Geometric mean; total", "sides": sides}
