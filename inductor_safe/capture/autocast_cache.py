@@ -6,14 +6,16 @@ gradients are summed in low precision. A compiled graph takes the same copy as a
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
-from inductor_safe.compat.core import TorchDispatchMode
+from inductor_safe.compat.core import TorchDispatchMode, top_saved_tensors_default_hooks
 
 
 def is_cached_by_autocast(tensor: Tensor) -> bool:
@@ -34,7 +36,10 @@ class _FirstOperandOfProduct(TorchDispatchMode):
 
 def cached_casts(weights: Sequence[Tensor]) -> list[Tensor]:
     """The cache has no accessor, so this starts a product and keeps the operand autocast passes."""
-    with _FirstOperandOfProduct() as mode:
+    # A hook, such as a checkpoint's, must not see what the product saves.
+    is_hooked = top_saved_tensors_default_hooks(False) is not None
+    unseen = saved_tensors_hooks(Tensor.detach, Tensor.detach) if is_hooked else None
+    with unseen or contextlib.nullcontext(), _FirstOperandOfProduct() as mode:
         for weight in weights:
             torch.mm(weight, weight)
     return mode.operands

@@ -16,6 +16,7 @@ from inductor_safe.compat.core import (
     get_mkldnn_enabled,
     set_deterministic_algorithms,
     set_mkldnn_enabled,
+    top_saved_tensors_default_hooks,
 )
 from inductor_safe.host import forking, jobs
 
@@ -151,3 +152,8 @@ def in_isolation(work: Callable[[], T]) -> T:
                     torch.autograd.forward_ad.exit_dual_level()
 
     return jobs.run(trace)
+
+
+def is_in_checkpoint() -> bool:
+    hooks = top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"

@@ -25,17 +25,18 @@ from inductor_safe.compat.core import (
 )
 from inductor_safe.decisions import EagerGraph
 from inductor_safe.execution.autograd import idle_inputs
+from inductor_safe.execution.autograd.first_pass import FirstPass
 from inductor_safe.execution.autograd.limits import AutogradLimits
 from inductor_safe.execution.autograd.output_hooks import OutputHooks
 from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, Repetition, Start
-from inductor_safe.execution.autograd.saving import Saved, SavedByNode, is_in_checkpoint
+from inductor_safe.execution.autograd.saving import Saved, SavedByNode
 from inductor_safe.execution.autograd.second_order import Differentiated
 from inductor_safe.execution.building import Builder, BuiltBackward, BuiltForward
 from inductor_safe.execution.inspected import run_inspected
 from inductor_safe.execution.specialization import Specialization
 from inductor_safe.fallback.inspection import BackwardCall, Outcome
 from inductor_safe.host import forking, interruptions
-from inductor_safe.host.ambient import Autocast
+from inductor_safe.host.ambient import Autocast, is_in_checkpoint
 
 MOST_BACKWARD_PROGRAMS = 32
 _MOST_COPIED_INPUTS = 2
@@ -182,7 +183,9 @@ class CompiledRegion(torch.autograd.Function):
         specialization, inputs, values, ctx.output_hooks = call
         plan = specialization.plan
         start = Start(specialization.forward, inputs)
+        ctx.first_pass = None
         if is_in_checkpoint():  # It must not see what the program's eager calls save.
+            ctx.first_pass = FirstPass(specialization, inputs)
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
                 produced = specialization.run_program(inputs, values)
         else:
@@ -222,7 +225,8 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     if ctx.output_hooks:
         ctx.output_hooks.finish()
     is_handed_over = not watched and ctx.differentiated and ctx.differentiated.takes_over(gradients)
-    is_plain = not (watched or is_handed_over or torch.is_grad_enabled()) and all(
+    has_changed = ctx.first_pass and ctx.first_pass.differs_from(saved)
+    is_plain = not (watched or is_handed_over or has_changed or torch.is_grad_enabled()) and all(
         gradient is None or _is_plain(gradient) for gradient in gradients
     )
     if is_plain and torch.is_anomaly_enabled() and saved.start and saved.start.arguments():
@@ -240,6 +244,8 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
         return [None] * len(specialization.edges)
     if watched:
         return watched.addends(gradients, are_whole=True)
+    if has_changed and not torch.is_grad_enabled():
+        return ctx.first_pass.with_tensors_of(saved).addends(gradients)
     if not torch.is_grad_enabled():
         return _repeated(saved, _SEPARATE if built else _NOT_PLAIN).addends(gradients)
     ctx.differentiated = ctx.differentiated or Differentiated(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inductor_safe.capture.autocast_cache import cached_casts
 from inductor_safe.capture.edges import Tape, Target, target_of
 from inductor_safe.capture.plans import ForwardPlan, Request
 from inductor_safe.host.generator import drawing_from, in_use
@@ -98,7 +99,7 @@ class Repetition:
     ) -> None:
         self._edges = forward.edges
         plan, request = forward.plan, forward.request
-        self._args = args = list(inputs[: forward.argument_count])
+        args = list(inputs[: forward.argument_count])
         differentiable = sorted(set(self._edges).intersection(range(len(args))))
         with torch.enable_grad():
             for index in plan.written:
@@ -110,13 +111,20 @@ class Repetition:
                 # Autocast casts a leaf only once.
                 needs_alias = self.has_aliases if attached else index not in request.weights
                 args[index] = arg.view_as(arg) if needs_alias else arg
+            owners = {target_of(args[i]): i for i in differentiable}
             with request.ambient.applied(), _drawing_again(generator):
+                # Other calls may share a weight's cast, and their addends must meet there.
+                slots = [] if attached else sorted({i for i in self._edges if i >= len(args)})
+                casts = cached_casts([args[request.weights[i - len(args)]] for i in slots])
+                owners.update(zip(map(target_of, casts), slots, strict=True))
                 outputs = forward.eager(*args)
+            by_slot = dict(zip(slots, casts, strict=True))
+            self._args = [*args, *map(by_slot.get, range(len(args), max(slots, default=0) + 1))]
             self.roots: list[Tensor] = [
                 outputs[root.output]._base if root.is_base else outputs[root.output]
                 for root in plan.roots
             ]
-            self._tape = Tape(self.roots, {target_of(args[i]): i for i in differentiable})
+            self._tape = Tape(self.roots, owners)
 
     def addends(self, gradients: Gradients, *, are_whole: bool = False) -> list[Tensor | None]:
         """One for each edge of the compiled node.

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from inductor_safe.capture.signature import Values
-from inductor_safe.compat.core import current_graph_task_id, top_saved_tensors_default_hooks
+from inductor_safe.compat.core import current_graph_task_id
 from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, Start
 from inductor_safe.execution.building import BuiltBackward
+from inductor_safe.host.ambient import is_in_checkpoint
 from inductor_safe.host.interruptions import comes_from_a_handler
 
 _FREED = "Trying to backward through the graph a second time. Specify retain_graph=True"
@@ -127,11 +128,6 @@ class SavedByNode:
             for place, kept in enumerate(now)
         ]
         self._saved.tensors = ()
-
-
-def is_in_checkpoint() -> bool:
-    hooks = top_saved_tensors_default_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def _versioned(tensor: Tensor) -> tuple[Tensor, int]:
