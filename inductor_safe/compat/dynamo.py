@@ -69,7 +69,6 @@ with required_of_torch():
         LocalSource,
         SkipGuardSource,
         TypeDictSource,
-        is_from_optimizer_source,
     )
     from torch._dynamo.symbolic_convert import (
         InliningInstructionTranslator,
@@ -110,9 +109,11 @@ with required_of_torch():
     from torch._dynamo.variables import misc as misc_variables
     from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
     from torch._dynamo.variables.builtin import GetAttrBuiltinVariable, SetAttrBuiltinVariable
+    from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
     from torch._dynamo.variables.dicts import DictItemsVariable
     from torch._dynamo.variables.functions import (
         LocalGeneratorObjectVariable,
+        NestedUserFunctionVariable,
         PolyfilledFunctionVariable,
         WrapperUserFunctionVariable,
     )
@@ -236,18 +237,6 @@ def formula_of(size: torch.SymInt) -> tuple[str, list[Any]]:
     symbols = sorted(expression.free_symbols, key=str)
     text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     return text, [(known.get(symbol) or [None])[0] for symbol in symbols]
-
-
-def pass_top_through(codegen: Any, function: str, sources: list[Any]) -> None:
-    """Emits `top = function(top, *sources)`."""
-    top = codegen.new_var()
-    codegen.store(top)
-    codegen.extend_output([*codegen.load_function_name(function, True), codegen.create_load(top)])
-    for source in sources:
-        codegen.call_reconstruct(source)
-    codegen.extend_output(
-        [*create_call_function(1 + len(sources), False), codegen.create_delete(top)]
-    )
 
 
 def has_default_stance() -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 import types
 from collections import OrderedDict
@@ -25,7 +24,6 @@ from inductor_safe.compat.dynamo import (
     UserFunctionVariable,
     install_guard,
     install_no_tensor_aliasing_guard,
-    is_from_optimizer_source,
 )
 from inductor_safe.dynamo.patching import Patch, before, conversion, our_translator
 from inductor_safe.dynamo.remedies import current_translator, notes
@@ -243,10 +241,5 @@ def guard_distinct(sources: Sequence[Any]) -> None:
 
 
 def guard_same(first: Any, second: Any) -> None:
-    if first == second or not (can_guard(first) and can_guard(second)):
-        return
-    if not (is_from_optimizer_source(first) or is_from_optimizer_source(second)):
+    if first != second and can_guard(first) and can_guard(second):
         guard(first, "DUPLICATE_INPUT", source_b=second)
-    elif (first, second) not in notes("guards", set):  # Dynamo's guard skips an optimizer's values.
-        notes("guards", set).add((first, second))
-        guard_together([first, second], operator.is_, f"{first.name} is {second.name}")

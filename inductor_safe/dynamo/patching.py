@@ -34,6 +34,8 @@ class Conversion:
 
 
 our_conversion: contextvars.ContextVar[Any] = contextvars.ContextVar("conversion", default=None)
+# A weak reference to Dynamo's context of the nearest running call of a function compiled for us.
+our_call: contextvars.ContextVar[Any] = contextvars.ContextVar("call", default=None)
 
 _WRAPPER_ATTRIBUTES = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__self__")
 

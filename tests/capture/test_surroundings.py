@@ -115,9 +115,14 @@ def checkpoint_that_draws_again(wrap):
 
 
 def checkpoint_that_updates_statistics(wrap):
-    norm, x = nn.BatchNorm1d(4), leaf(5, 4)
-    wrap(lambda x: checkpoint(norm, x, use_reentrant=False).sin())(x).sum().backward()
-    return x.grad, norm.state_dict()
+    def norm(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    given = leaf(5, 4), torch.zeros(4), torch.ones(4)
+    wrap(lambda *given: checkpoint(norm, *given, use_reentrant=False).sin())(
+        *given
+    ).sum().backward()
+    return given[0].grad, given[1:]
 
 
 def as_strided_of_an_input_with_an_offset(wrap):

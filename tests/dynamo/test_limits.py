@@ -52,18 +52,15 @@ def second_derivative_after_a_write_to_a_large_input(wrap):
     return torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
-@limit("repeats the old", outcome=[3.0])
-def state_that_changes_under_a_checkpoint(wrap):
+@limit("reaches Python state", outcome=[3.0], way_out=MAY_BREAK)
+def state_that_changes_under_a_checkpoint(wrap, fullgraph=True):
+    def shifted(x):
+        return checkpoint(lambda t: (t + shifts[0]) * (t - 1), x, use_reentrant=False)
+
     shifts, x = [2.0], torch.ones(1, requires_grad=True)
-    run = wrap(lambda x: checkpoint(lambda t: (t + shifts[0]) * (t - 1), x, use_reentrant=False))
-    slopes = []
-    for _ in range(2):
-        shifts[0] = 2.0
-        y = run(x)
-        shifts[0] = 5.0
-        slopes += torch.autograd.grad(y, x)[0].tolist()
-    assert slopes[1] == 6.0
-    return slopes[:1]
+    y = wrap(shifted, fullgraph=fullgraph)(x)
+    shifts[0] = 5.0
+    return torch.autograd.grad(y, x)[0].tolist()
 
 
 @limit("is told yes", outcome=[3.0], way_out=MAY_BREAK)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+import types
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -22,13 +23,14 @@ from inductor_safe.dynamo.gate.kinds import (
     either,
     is_comparable,
     is_data,
+    is_read_as_python_does,
     kind_of,
     leaves,
     members,
     takes,
 )
 from inductor_safe.dynamo.gate.texts import can_be_formatted, reads_no_attribute
-from inductor_safe.dynamo.guarding import is_plain, is_programs, type_of
+from inductor_safe.dynamo.guarding import defines, is_plain, is_programs, type_of
 
 ANY, KNOWN, INT, NUMBER, SCALAR = Kind.ANY, Kind.KNOWN, Kind.INT, Kind.NUMBER, Kind.SCALAR
 TENSOR, OBJECT, CALLABLE, ITERABLE = Kind.TENSOR, Kind.OBJECT, Kind.CALLABLE, Kind.ITERABLE
@@ -75,6 +77,31 @@ def _has_true_type(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return not isinstance(made.dv_dict.items, OrderedDict) or len(args) > 1
     has_code = made is not None and not made.source and hasattr(type(made), "get_filename")
     return not (has_code and "polyfills" in made.get_filename())  # type: ignore[union-attr]
+
+
+def _are_unbound(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Two bound methods may be equal and not the same."""
+    is_bound = any("obj" in vars(a.realize()) or type_of(a) is types.MethodType for a in args)
+    return not is_bound and all(kind_of(arg) is CALLABLE for arg in args)
+
+
+def _is_natural_power(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Sympy takes the base of a power for positive if the exponent is a symbol."""
+    is_symbolic = len(args) > 1 and isinstance(args[1].realize(), SymNodeVariable)
+    if not is_symbolic or kind_of(args[0]) not in NUMBER:
+        return True
+    return is_plain(args[0]) and args[0].as_python_constant() > 0
+
+
+def _reads_dicts(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return all(map(is_read_as_python_does, args))
+
+
+def _updates(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """An `OrderedDict` goes through the methods of its subclass, and Dynamo past them."""
+    cls = type_of(args[0]) if args else dict
+    is_passed_by = issubclass(cls, OrderedDict) and defines(cls, "__setitem__")
+    return not (is_passed_by and (args[1:] or kwargs)) and _reads_dicts(args[1:], {})
 
 
 def _is_named(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -137,11 +164,12 @@ _INSPECTION = "__len__ __iter__ __new__"
 
 # Given only constants, these depend on nothing else and change nothing.
 PURE: dict[str, Rule] = {
-    **_entries("abs divmod pow", either(_arithmetic, _has_object)),
+    **_entries("abs divmod", either(_arithmetic, _has_object)),
+    "pow": either(both(_arithmetic, _is_natural_power), _has_object),
     **_entries("int float", either(_numbers, _data)),
     "bool": takes(KNOWN),
     "round": either(takes(NUMBER, INT | CONSTANT, ndigits=INT | CONSTANT), _data),
-    **_entries("min max", both(takes(rest=KNOWN, key=FUNCTION, default=ANY), _is_flat)),
+    **_entries("min max", both(takes(rest=KNOWN, default=ANY), _is_flat)),
     **_entries("repr ascii bin hex oct chr ord complex", _data),
     "str": either(_data, takes(INT), _is_named),
     "format": either(_data, takes(NUMBER, STR)),
@@ -160,13 +188,14 @@ PURE: dict[str, Rule] = {
     **_operators("sub", either(_arithmetic, _of_sets)),
     **_operators("add", either(_arithmetic, takes(SEQUENCE | OBJECT, ITERABLE))),
     **_operators("mul", either(_arithmetic, takes(SEQUENCE | STR, INT), takes(INT, SEQUENCE))),
-    **_operators("truediv floordiv pow matmul", _arithmetic),
+    **_operators("truediv floordiv matmul", _arithmetic),
+    **_operators("pow", both(_arithmetic, _is_natural_power)),
     **_operators("mod", either(_numbers, _data)),
     **_operators("and_ or_ xor lshift rshift", _bitwise),
     **_entries("neg pos invert abs index", either(_numbers, _data, _has_object), "_operator"),
     **_entries("not_ truth", takes(KNOWN), "_operator"),
     **_entries("lt le gt ge", _ordering, "_operator"),
-    **_entries("eq ne", either(_ordering, _differ_in_kind, takes(CALLABLE, CALLABLE)), "_operator"),
+    **_entries("eq ne", either(_ordering, _differ_in_kind, _are_unbound), "_operator"),
 }
 
 FAITHFUL: dict[str, Rule] = {
@@ -186,14 +215,15 @@ FAITHFUL: dict[str, Rule] = {
     ),
     # Containers. `keys` has the gate for what they hash.
     **_entries("list tuple set frozenset reversed iter all any", _one_iterable),
-    **_entries("dict collections.OrderedDict collections.defaultdict mappingproxy", anything),
+    **_entries("dict collections.OrderedDict collections.defaultdict", _reads_dicts),
+    "mappingproxy": anything,
     "len": takes(KNOWN),
     "slice": takes(rest=SCALAR | TENSOR),
     **_entries("getitem setitem delitem", _subscript, "_operator"),
     **_entries("attrgetter itemgetter", _data, "operator"),
     **_entries(f"append insert pop clear copy reverse {_INSPECTION}", anything, "list"),
     **_entries(_ACCESS, _subscript, "list"),
-    **_entries("list.__init__ dict.__init__ OrderedDict.__init__", _is_new),
+    **_entries("list.__init__ dict.__init__ OrderedDict.__init__", both(_is_new, _updates)),
     "list.extend": takes(KNOWN, ITERABLE),
     "list.sort": both(takes(KNOWN, key=FUNCTION | CONSTANT, reverse=NUMBER), _is_sortable),
     "sorted": both(takes(ITERABLE, key=FUNCTION | CONSTANT, reverse=NUMBER), _is_sortable),
@@ -202,10 +232,12 @@ FAITHFUL: dict[str, Rule] = {
     **{
         f"{cls}.{name}": anything
         for cls in ("dict", "OrderedDict")
-        for name in f"get keys values items pop popitem setdefault update copy clear fromkeys "
+        for name in f"get keys values items pop popitem clear fromkeys "
         f"__contains__ {_ACCESS} {_INSPECTION}".split()
     },
-    "OrderedDict.move_to_end": anything,
+    **_entries("dict.setdefault dict.copy OrderedDict.move_to_end", anything),
+    **_entries("dict.update OrderedDict.update OrderedDict.setdefault", _updates),
+    "OrderedDict.copy": each(lambda entries: type_of(entries) is OrderedDict),
     **_entries("get keys values items", anything, "mappingproxy"),
     **_entries("set.__contains__ frozenset.__contains__", anything),
     **_methods(set, takes(KNOWN, rest=Kind.SET | SEQUENCE)),

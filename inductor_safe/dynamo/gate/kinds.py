@@ -18,7 +18,7 @@ from inductor_safe.compat.dynamo import (
     VariableTracker,
 )
 from inductor_safe.dynamo.gate.values import OpaqueVariable, is_native
-from inductor_safe.dynamo.guarding import is_plain, is_torchs, type_of
+from inductor_safe.dynamo.guarding import defines, is_plain, is_torchs, type_of
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python
 
 # Whether a call is faithful for these positional and named arguments.
@@ -147,6 +147,13 @@ def is_comparable(variable: Any) -> bool:
         return is_plain(leaf) or is_by_address or issubclass(cls, enum.Enum)
 
     return all(map(is_simple, leaves(variable)))
+
+
+def is_read_as_python_does(entries: Any) -> bool:
+    """Python copies a subclass of `dict` without asking it, and Dynamo asks."""
+    cls = type_of(entries)
+    has_own = any(defines(cls, name) for name in ("__getitem__", "keys", "items"))
+    return not (has_own and getattr(cls, "__iter__", None) is dict.__iter__)
 
 
 def refuse_call(what: str, operands: Sequence[Any]) -> None:

@@ -13,13 +13,22 @@ import torch
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
+    ConstDictVariable,
     InstructionTranslator,
     InstructionTranslatorBase,
     OutputGraph,
     break_graph_if_unsupported,
+    variables_base,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.gate.kinds import Kind, is_comparable, is_data, kind_of, refuse_call
+from inductor_safe.dynamo.gate.kinds import (
+    Kind,
+    is_comparable,
+    is_data,
+    is_read_as_python_does,
+    kind_of,
+    refuse_call,
+)
 from inductor_safe.dynamo.gate.values import OpaqueVariable
 from inductor_safe.dynamo.guarding import function_of, is_plain, is_programs, trace_instead, type_of
 from inductor_safe.dynamo.patching import before, our_translator
@@ -120,6 +129,21 @@ def _match_class(handler: Handler, translator: Any, instruction: Any) -> None:
     handler(translator, instruction)
 
 
+def _merge_keywords(handler: Handler, translator: Any, instruction: Any) -> None:
+    """Dynamo lets the later of two keywords win, and takes pairs for a mapping."""
+    more, entries = translator.stack[-1].realize(), translator.stack[-1 - instruction.arg].realize()
+    if not (hasattr(type_of(more), "keys") and is_read_as_python_does(more)):
+        leave_to_python(f"`**` of a `{type_of(more).__name__}`")
+    if instruction.opname != "DICT_MERGE" or not entries.items:
+        return handler(translator, instruction)
+    added = ConstDictVariable({}, mutation_type=variables_base.ValueMutationNew())
+    added.call_method(translator, "update", [more], {})
+    if any(key in entries.items for key in added.items):
+        leave_to_python("a keyword that is given twice")
+    translator.stack[-1] = added
+    return handler(translator, instruction)
+
+
 def _resumable(handler: Handler, *, push: bool = True) -> Handler:
     """Dynamo would leave the rest of the function to Python."""
     return break_graph_if_unsupported(push=push, msg_prefix="Python applies this operator")(handler)
@@ -141,6 +165,8 @@ def _table(cls: Any) -> list[Handler]:
             table[opcode] = _resumable(table[opcode], push=False)
         elif name == "BUILD_SLICE":
             table[opcode] = functools.partial(_build_slice, table[opcode])
+        elif name in ("DICT_MERGE", "DICT_UPDATE"):
+            table[opcode] = functools.partial(_merge_keywords, table[opcode])
         elif name == "MATCH_CLASS":
             table[opcode] = functools.partial(_match_class, table[opcode])
         elif name == "BINARY_OP" or name.startswith("UNARY_"):

@@ -14,7 +14,14 @@ from inductor_safe.compat.dynamo import (
     create_instruction,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import is_in_torch, is_plain, type_of, value_at
+from inductor_safe.dynamo.guarding import (
+    guard_that,
+    is_immutable,
+    is_in_torch,
+    is_plain,
+    type_of,
+    value_at,
+)
 from inductor_safe.dynamo.patching import after, around, before
 from inductor_safe.dynamo.remedies import (
     current_translator,
@@ -83,8 +90,10 @@ def _refuse_order(variable: Any, *_: Any) -> None:
     is_polyfill = "polyfills" in translator.f_code.co_filename
     if is_in_torch(translator) and not is_polyfill:
         return
-    is_given = type(value_at(variable.source)) is set
-    if is_given:
+    if type(given := value_at(variable.source)) is set:
+        if all(map(is_immutable, order := list(given))):  # Dynamo compares them as sets.
+            text = f"{variable.source.name} keeps its order"
+            guard_that(variable.source, lambda found: list(found) == order, text)
         return
     is_in_order = notes("sets in order", dict).get(variable) == list(variable.items)
     if not (is_in_order or _put_in_pythons_order(variable)):

@@ -31,7 +31,7 @@ _NATIVE_FUNCTIONS = (
 # A class that is written in Python may be built on these.
 _BASES = {
     *("object", "type", "module", "list", "tuple", "dict", "OrderedDict", "defaultdict"),
-    *("SimpleNamespace", "_local", "property", "staticmethod", "classmethod", "Generic"),
+    *("SimpleNamespace", "property", "staticmethod", "classmethod", "Generic"),
 }
 # These are modelled, and their subclasses are not.
 _EXACT = {
@@ -39,7 +39,13 @@ _EXACT = {
     *("bytes", "range", "slice", "set", "frozenset", "mappingproxy", "odict_values", "Pattern"),
     *("function", "method", "code", "cell", "partial", "_lru_cache_wrapper", "_tuplegetter"),
     *("getset_descriptor", "member_descriptor", "ContextVar", "ReferenceType", "version_info"),
-    *("GenericAlias", "UnionType", "TypeVar", *(cls.__name__ for cls in _NATIVE_FUNCTIONS)),
+    *(
+        "GenericAlias",
+        "UnionType",
+        "TypeVar",
+        "_local",
+        *(cls.__name__ for cls in _NATIVE_FUNCTIONS),
+    ),
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -67,6 +68,8 @@ def unlisted_writes(wrap: Any) -> Any:
 
 def _is_hashed_faithfully(part: Any) -> bool:
     kind, cls = kind_of(part), type_of(part)
+    if cls in (weakref.ref, types.MethodType):  # Two of these may be equal and not the same.
+        return False
     if kind is Kind.OBJECT and not issubclass(cls, enum.Enum):
         return cls.__hash__ is not None and not defines(cls, "__eq__")
     if kind is Kind.FLOAT:

@@ -21,8 +21,10 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     SymNodeVariable,
     TensorVariable,
+    UserDefinedObjectVariable,
     assert_async,
     formula_of,
+    object_protocol,
     utils,
 )
 from inductor_safe.decisions import log
@@ -169,6 +171,16 @@ def _is_tensor(variable: Any) -> bool:
     return type(variable.realize()) is TensorVariable
 
 
+def _truth(translator: Any, value: Any) -> Any:
+    """Dynamo's jumps take whatever they have no case for as true, such as NumPy's zero."""
+    has_case = isinstance(value, TensorVariable | SymNodeVariable | UserDefinedObjectVariable)
+    if has_case or value.is_python_constant():
+        return None
+    truth = object_protocol.generic_bool(translator, value)
+    is_symbolic = isinstance(truth, SymNodeVariable)
+    return ConstantVariable.create(truth.evaluate_expr()) if is_symbolic else truth
+
+
 def _decide(translator: Any) -> None:
     if (place := translator.instruction_pointer) is None:
         return
@@ -178,11 +190,11 @@ def _decide(translator: Any) -> None:
         return
     condition = translator.stack[-1].realize()
     is_read = isinstance(condition, SymNodeVariable) and not condition.sym_num.node.has_hint()
-    if not (is_read or _is_tensor(condition)):
-        return
-    place += name == "TO_BOOL"
-    checked = None if is_read else _checked(translator, condition, place)
-    outcome = checked or _guarded(translator, bool, condition)
+    if is_read or _is_tensor(condition):
+        checked = None if is_read else _checked(translator, condition, place + (name == "TO_BOOL"))
+        outcome = checked or _guarded(translator, bool, condition)
+    else:
+        outcome = _truth(translator, condition) if "_IF_" in name else None
     if outcome is not None:
         translator.stack[-1] = outcome
         if name.endswith("OR_POP") and outcome.value == ("TRUE" in name):

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from inductor_safe.compat.dynamo import (
     AttrSource,
     BuiltinVariable,
+    ConstantVariable,
     GetItemSource,
     HashableTracker,
     InstructionTranslatorBase,
     OutputGraph,
     PythonModuleVariable,
+    SymNodeVariable,
     UserFunctionVariable,
     VariableBuilder,
     object_protocol,
@@ -29,7 +31,9 @@ from inductor_safe.dynamo.guarding import (
     guard,
     guard_distinct,
     guard_same,
+    guard_together,
     is_in_torch,
+    is_plain,
     is_programs,
     next_opname,
     type_of,
@@ -39,6 +43,7 @@ from inductor_safe.dynamo.patching import GETATTR, after, before, our_translator
 from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python, notes
 
 _CONTAINERS = (dict, list, set, tuple)
+_COPIED = (tuple, torch.Size, frozenset, str, bytes, bool, int, float)
 _DICTS_OF_MODULES = ("_parameters", "_buffers", "_modules")
 # Other guards fix these by value or by address.
 _FIXED = (Tensor, type, types.ModuleType, types.CellType, str, int, float, type(None))
@@ -133,21 +138,42 @@ def attributes_as_dicts(wrap: Any) -> Any:
 
 def _guard_comparison(translator: Any) -> None:
     if next_opname(translator) == "IS_OP" and not is_in_torch(translator):
-        _refuse_copied_tuple(*translator.stack[-2:])
+        if (is_same := _are_one_value(*translator.stack[-2:])) is not None:
+            translator.stack[-2:] = map(ConstantVariable.create, (is_same, True))
         _guard_identity(*translator.stack[-2:])
 
 
-def _guard_call(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+def _guard_call(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     if builtin.fn in (operator.is_, operator.is_not) and len(args) == 2:
+        if (is_same := _are_one_value(*args)) is not None:
+            return ConstantVariable.create(builtin.fn(is_same, True))
         _guard_identity(*args)
+    return None
 
 
-def _refuse_copied_tuple(left: Any, right: Any) -> None:
-    """Python hands a tuple back where a list would be copied. Dynamo copies both."""
-    is_known = left.is_realized() and right.is_realized() and not (left.source and right.source)
-    are_tuples = is_known and left is not right and type_of(left) is type_of(right) is tuple
-    if are_tuples and list(map(id, left.items)) == list(map(id, right.items)):
-        leave_to_python("`is` between a tuple and its copy")
+def _value_of_bool(variable: Any) -> bool:
+    is_symbolic = isinstance(variable, SymNodeVariable)
+    return bool(variable.evaluate_expr() if is_symbolic else variable.as_python_constant())
+
+
+def _are_one_value(left: Any, right: Any) -> bool | None:
+    """Dynamo copies immutable values as it likes, where Python hands them on."""
+    if left is right or type_of(left) not in _COPIED or type_of(left) is not type_of(right):
+        return None
+    if type_of(left) is bool:
+        return _value_of_bool(left) is _value_of_bool(right)
+    sources = [left.source, right.source]
+    first, second = map(value_at, sources)
+    if first is UNKNOWN or second is UNKNOWN:
+        if not (is_plain(left) and is_plain(right)) or (
+            left.as_python_constant() == right.as_python_constant()
+        ):
+            leave_to_python(f"`is` between two values of the type `{type_of(left).__name__}`")
+        return None
+    is_same = first is second
+    text = f"({sources[0].name} is {sources[1].name}) is {is_same}"
+    guard_together(sources, lambda first, second: (first is second) is is_same, text)
+    return is_same
 
 
 def _guard_identity(*operands: Any) -> None:

@@ -149,6 +149,8 @@ def guard_classes(cls: type, name: str, start: int = 0) -> Any:
 
 def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
     value = variable.value
+    if not (variable.source or variable.mutation_type) and is_programs(type(value)):
+        variable.source = source_for(value)  # as for the member that a call of an enum gives
     set_on_class = guard_classes(type(value), name)
     if not type(value).__dictoffset__ or isinstance(value, type | types.MethodType):
         return set_on_class

@@ -7,8 +7,8 @@ backends gets one more guard, which holds everywhere but in our calls.
 
 from __future__ import annotations
 
-import contextvars
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,24 +22,22 @@ from inductor_safe.compat.dynamo import (
     input_codes,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.patching import always, is_ours, once
-
-_below_our_call = contextvars.ContextVar("below_our_call", default=False)
+from inductor_safe.dynamo.patching import always, is_ours, once, our_call
 
 
-def _enter_our_call() -> Callable[[], None]:
-    return functools.partial(_below_our_call.reset, _below_our_call.set(True))
+def _enter_our_call(context: weakref.ref[Any]) -> Callable[[], None]:
+    return functools.partial(our_call.reset, our_call.set(context))
 
 
 def _mark_our_calls(initialise: Any, context: Any, *args: Any, **kwargs: Any) -> None:
     initialise(context, *args, **kwargs)
     if is_ours(context.callback):
-        context.enter_exit_hooks.append(_enter_our_call)
+        context.enter_exit_hooks.append(functools.partial(_enter_our_call, weakref.ref(context)))
 
 
 def _may_run_here(_: Any) -> bool:
     # A function of ours may call one that was compiled with another backend.
-    return not (_below_our_call.get() and is_ours(innermost_compiled_call()))
+    return not (our_call.get() and is_ours(innermost_compiled_call()))
 
 
 def _keep_out(guards: Any) -> None:

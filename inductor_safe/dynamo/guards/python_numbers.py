@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, Proxy
+from torch.fx.node import map_aggregate
 
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.compat.dynamo import (
@@ -32,6 +33,7 @@ from inductor_safe.dynamo.remedies import (
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONVERSIONS = ("", "!s", "!r", "!a")
+_DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod, divmod)
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
@@ -126,14 +128,49 @@ def _guard_signs(equals_match: Any, builder: Any, guard: Any, *args: Any, **kwar
         )
 
 
+class _Complex(complex):
+    def __repr__(self) -> str:
+        """A graph's code holds this text, and Python's own loses the sign of a zero."""
+        return f"complex(float('{self.real}'), float('{self.imag}'))"
+
+
+def _spell_out_complex(output: Any, graph: Any, *_: Any, **__: Any) -> None:
+    for node in graph.graph.nodes:
+        if any(type(leaf) is complex for leaf in tree_leaves((node.args, node.kwargs))):
+            node.args, node.kwargs = map_aggregate(
+                (node.args, node.kwargs), lambda v: _Complex(v) if type(v) is complex else v
+            )
+            graph.recompile()
+
+
 @construct(
     "A constant 0.0 becomes -0.0, or a 1 in a tuple 1.0. Dynamo's guard takes them for the same.",
     Remedy.GUARD,
+    before(OutputGraph, "call_user_compiler", _spell_out_complex),
     always(GuardBuilder, "EQUALS_MATCH", _guard_signs),
 )
 def signed_zeros(wrap: Any) -> Any:
     run = wrap(lambda x, zero: x * zero, dynamic=False)
     return run(torch.ones(2), 0.0), run(torch.ones(2), -0.0)
+
+
+def _guard_divisor(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    if builtin.fn in _DIVISIONS and len(args) == 2 and not isinstance(args[0], TensorVariable):
+        divisor = args[1].realize()
+        is_size = isinstance(divisor, SymNodeVariable) and divisor.python_type() is int
+        if is_size and divisor.sym_num.node.has_hint() and divisor.sym_num == 0:  # `==` guards
+            leave_to_python("a division by zero")
+
+
+@construct(
+    "An int that changes is a divisor. Sympy cancels it, and with it a `ZeroDivisionError`.",
+    Remedy.GUARD,
+    before(BuiltinVariable, "call_function", _guard_divisor),
+    shown_by="aot_eager",
+)
+def cancelled_divisors(wrap: Any) -> Any:
+    run = wrap(lambda x, n: x * (n // n))
+    return [run(torch.ones(2), n) for n in (2, 3, 0)]
 
 
 def _refuse_min_max(builtin: Any, translator: Any, *operands: Any) -> None:

@@ -8,6 +8,7 @@ counted for each of them apart, and other backends have counts and skipped frame
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import types
 from typing import Any
@@ -50,6 +51,7 @@ def _owner(frame: Any) -> tuple[Any, ...]:
     code, values = frame.f_code, frame.f_locals
     found: list[Any] = []
     for value in map(values.get, (*code.co_varnames[:1], *code.co_freevars)):
+        value = value.func if isinstance(value, functools.partial) else value
         if isinstance(value, types.MethodType):
             found.append(type(value.__self__))
             value = value.__func__

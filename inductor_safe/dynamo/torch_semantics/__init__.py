@@ -1,7 +1,6 @@
 """Where traced torch code would behave otherwise than eager torch code."""
 
 from inductor_safe.dynamo.torch_semantics import (  # noqa: F401
-    checkpoints,
     custom_functions,
     exceptions,
     optimizers,

@@ -1,28 +1,37 @@
-"""`autograd.Function`, which Dynamo replaces by a forward and a backward graph of its own."""
+"""Python that eager runs in the backward pass, and Dynamo traces with the forward pass."""
 
 from __future__ import annotations
 
 import dis
+import functools
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from inductor_safe.compat.core import in_function_transform
 from inductor_safe.compat.dynamo import (
     AttrSource,
     AutogradFunctionVariable,
+    CheckpointHigherOrderVariable,
     GradModeVariable,
+    NestedUserFunctionVariable,
     SymNodeVariable,
     TensorVariable,
+    TorchInGraphFunctionVariable,
+    UserFunctionVariable,
     VariableTracker,
+    eval_frame,
+    get_eval_frame_callback,
     utils,
     wrap_fx_proxy,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import guard, is_programs, source_for, type_of
-from inductor_safe.dynamo.patching import around, before
+from inductor_safe.dynamo.patching import around, before, once, our_call
 from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
 from inductor_safe.fallback.eager_graph import whole_function
 
@@ -50,24 +59,27 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _is_self_contained(function: Any) -> bool:
-    """Whether it depends on its arguments alone, and calls nothing but torch and `math`."""
-    if not isinstance(function, types.FunctionType) or function.__closure__:
+    if not isinstance(function, types.FunctionType):
         return False
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    if not all(isinstance(value, int | float | str | None) for value in defaults):
-        return False
-    for instruction in _instructions(function.__code__):
+    are_constant = all(isinstance(value, int | float | str | None) for value in defaults)
+    return are_constant and _reads_only_arguments(function.__code__, function.__globals__)
+
+
+def _reads_only_arguments(code: types.CodeType, global_values: dict[str, Any]) -> bool:
+    """It may call torch and `math`."""
+    for instruction in _instructions(code):
         name = instruction.argval
         if instruction.opname in _WRITES:
             return False
-        if instruction.opname == "LOAD_GLOBAL" and name not in function.__globals__:
+        if instruction.opname == "LOAD_GLOBAL" and name not in global_values:
             if name not in _PURE_BUILTINS:
                 return False
         elif instruction.opname == "LOAD_GLOBAL":
-            value = function.__globals__[name]
+            value = global_values[name]
             if not isinstance(value, types.ModuleType) or value.__name__ not in _PURE_MODULES:
                 return False
-    return True
+    return not code.co_freevars
 
 
 def _is_graph_value(variable: Any) -> bool:
@@ -155,3 +167,62 @@ def gradients_inside_forward(wrap: Any) -> Any:
         forward = staticmethod(lambda ctx, x: x * weight)
 
     return wrap(lambda x: Scaled.apply(x))(torch.ones(2)).requires_grad
+
+
+def _check_checkpoint(variable: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    if not torch.is_grad_enabled():
+        return
+    given = kwargs.get("use_reentrant")
+    if given is None or given.as_python_constant() is not False:
+        # It adds to `.grad` at once, and only if an argument has a gradient.
+        return leave_to_python("a checkpoint with `use_reentrant=True`")
+    function, *operands = (arg.realize() for arg in args)
+    if type(function) is UserFunctionVariable:
+        is_closed = _is_self_contained(function.fn)
+    elif isinstance(function, NestedUserFunctionVariable):
+        is_closed = not (function.defaults or function.kwdefaults)
+        is_closed &= _reads_only_arguments(function.get_code(), function.get_globals())
+    else:
+        is_closed = isinstance(function, TorchInGraphFunctionVariable)
+    named = (value for name, value in kwargs.items() if name != "context_fn")
+    if not (is_closed and all(map(_is_graph_value, (*operands, *named)))):
+        leave_to_python("a checkpoint that reaches Python state")
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _with_compiled_body(untraced: Any, callback: Any, args: Any, kwargs: Any) -> Any:
+    """Torch would run the function uncompiled. Compiled, its guards run in both passes."""
+    context = our_call.get() and our_call.get()()
+    if args and context and context.callback is callback:
+        if "inductor_safe_call" not in vars(context):
+            context.inductor_safe_call = context(_call)
+        args = functools.partial(context.inductor_safe_call, args[0]), *args[1:]
+    return untraced(*args, **kwargs)
+
+
+def _compile_bodies() -> None:
+    plain = checkpoint.__wrapped__  # type: ignore[attr-defined]
+    run = torch.compiler.disable(functools.partial(_with_compiled_body, plain))
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        return run(get_eval_frame_callback(), args, kwargs)
+
+    eval_frame.skip_code(start.__code__)  # type: ignore[attr-defined]
+    vars(plain)["__dynamo_disable"] = start  # what `checkpoint` calls
+
+
+@construct(
+    "A checkpoint is reentrant, or reads Python state, which may change before the backward pass.",
+    Remedy.BREAK,
+    once(_compile_bodies),
+    before(CheckpointHigherOrderVariable, "call_function", _check_checkpoint),
+)
+def checkpoints(wrap: Any) -> Any:
+    weight = torch.ones(2, requires_grad=True)
+    run = wrap(lambda x: checkpoint(lambda t: t * weight, x, use_reentrant=True))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        return run(torch.ones(2)).requires_grad

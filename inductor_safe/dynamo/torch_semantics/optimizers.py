@@ -15,6 +15,7 @@ from inductor_safe.compat.dynamo import (
     FrameAction,
     FrameExecStrategy,
     InliningInstructionTranslator,
+    VariableBuilder,
     always_run,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
@@ -57,9 +58,16 @@ def _refuse_step(function: Any) -> None:
         break_graph("an optimizer's step")
 
 
+def _as_any_object(builder: Any, value: Any) -> Any:
+    """Dynamo's own model of an optimizer sets `capturable`, and leaves most guards out."""
+    is_optimizer = issubclass(type(value), torch.optim.Optimizer)
+    return builder.wrap_user_defined(value) if is_optimizer else None
+
+
 @construct(
     "A traced `step` keeps its count and its bias corrections in float32.",
     Remedy.BREAK,
+    before(VariableBuilder, "_wrap", _as_any_object),
     always(CatchErrorsWrapper, "__call__", _replace_step),
     before(InliningInstructionTranslator, "check_inlineable", _refuse_step),
 )

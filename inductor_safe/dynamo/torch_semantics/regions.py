@@ -1,4 +1,4 @@
-"""Functions that Dynamo treats as a unit of their own."""
+"""Functions and `with` blocks that Dynamo treats as a unit of their own."""
 
 from __future__ import annotations
 
@@ -8,16 +8,26 @@ from typing import Any
 import torch
 
 from inductor_safe.compat.dynamo import (
+    ContextWrappingVariable,
+    InstructionTranslatorBase,
     InvokeSubgraphHigherOrderVariable,
+    OutputGraph,
+    PyCodegen,
     TorchInGraphFunctionVariable,
     UserFunctionVariable,
     eval_frame,
     trace_rules,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import is_programs, package_of
-from inductor_safe.dynamo.patching import always, before, is_ours
-from inductor_safe.dynamo.remedies import attempt
+from inductor_safe.dynamo.guarding import (
+    function_of,
+    is_in_program,
+    is_programs,
+    next_opname,
+    package_of,
+)
+from inductor_safe.dynamo.patching import after, always, before, is_ours
+from inductor_safe.dynamo.remedies import EarlierCall, attempt, leave_frame_to_python, notes
 
 
 def _inline_region(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
@@ -94,3 +104,49 @@ def _keep_bound(compile_function: Any, context: Any, function: Any) -> Any:
 def compiled_methods(wrap: Any) -> Any:
     layer: Any = torch.nn.Tanh()
     return wrap(layer.forward).__self__ is layer
+
+
+def _modes() -> dict[Any, tuple[Any, EarlierCall]]:
+    """Each object such as `torch.no_grad()` that the trace has made, with its class and call."""
+    return notes("modes", dict)
+
+
+def _note_mode(_: Any, translator: Any, function: Any, *__: Any) -> None:
+    made = translator.stack[-1]
+    if made.is_realized() and isinstance(made, ContextWrappingVariable) and made not in _modes():
+        _modes()[made] = function_of(function), EarlierCall.now("a mode that outlives a graph")
+
+
+def _check_use(translator: Any) -> None:
+    mode = translator.stack[-1] if translator.stack else None
+    if mode is None or not mode.is_realized() or not isinstance(mode, ContextWrappingVariable):
+        return
+    if next_opname(translator) in ("LOAD_ATTR", "LOAD_METHOD") and is_in_program(translator):
+        leave_frame_to_python("a mode that is used without `with`")
+    elif _modes().get(mode, [None])[0] in (torch.no_grad, torch.enable_grad):
+        mode.initial_values = [torch.is_grad_enabled()]  # These look when they are entered.
+
+
+def _refuse_escape(_: Any, variable: Any) -> None:
+    if ContextWrappingVariable in type(variable).__mro__ and variable in _modes():
+        _modes()[variable][1].leave_to_python()
+
+
+def _refuse_kept(output: Any, translator: Any, *_: Any, **__: Any) -> None:
+    if not translator.current_instruction.opname.startswith("RETURN"):
+        for variable in (*translator.symbolic_locals.values(), *translator.stack):
+            _refuse_escape(None, variable)
+
+
+@construct(
+    "A mode such as `torch.no_grad()` is kept for later. Dynamo's copy of it acts at once.",
+    Remedy.BREAK,
+    after(InstructionTranslatorBase, "call_function", _note_mode),
+    before(InstructionTranslatorBase, "step", _check_use),
+    before(PyCodegen, "call_reconstruct", _refuse_escape),
+    before(OutputGraph, "compile_subgraph", _refuse_kept),
+)
+def kept_modes(wrap: Any) -> Any:
+    with torch.enable_grad():
+        wrap(lambda x: (x + 1, torch.no_grad()))(torch.ones(2))
+        return torch.is_grad_enabled()

@@ -7,6 +7,7 @@ So until the graph has returned, nothing has happened but its draws and its writ
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -18,15 +19,22 @@ from torch.fx import Graph, GraphModule, Node
 
 from inductor_safe.compat.core import has_storage, storage_address, tree_leaves
 from inductor_safe.compat.dynamo import OutputGraph, PyCodegen, return_call_if_none, size_hint
-from inductor_safe.decisions import log
+from inductor_safe.decisions import Cause, log
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import has_effects, is_in_torch
 from inductor_safe.dynamo.patching import after, around, before
-from inductor_safe.dynamo.remedies import callers, current_translator, leave_to_python, notes
+from inductor_safe.dynamo.remedies import (
+    callers,
+    current_translator,
+    leave_to_python,
+    notes,
+    report_fallback,
+)
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.fallback.eager_graph import run_eagerly
+from inductor_safe.fallback.fallback import because
 from inductor_safe.fallback.limits import Limit, callers_line
-from inductor_safe.host.ambient import Autocast, ProcessState, set_generator
+from inductor_safe.host.ambient import Autocast, ProcessState, is_in_checkpoint, set_generator
 from inductor_safe.host.interruptions import comes_from_a_handler
 
 # Parts of the names of the calls that can raise because of a tensor's values.
@@ -43,6 +51,9 @@ _CHANGE_THE_TENSOR_ITSELF = (
     *("swapaxes_", "swapdims_", "detach_", "requires_grad_"),
 )
 _MOST_COPIED_ELEMENTS = 1 << 16
+_STOPS_EARLY = because(
+    Cause.UNSAFE_TO_TRACE, "it has effects, and a checkpoint's recomputation may stop among them"
+)
 
 
 def _name(target: Any) -> str:
@@ -145,10 +156,10 @@ def _autocast_depth() -> int:
 class _UndoableGraph:
     """Returns None where the graph raises, with all put back as it was before the call."""
 
-    def __init__(
-        self, compiled: Callable[..., Any], graph: GraphModule, restored: set[str]
-    ) -> None:
+    def __init__(self, compiled: Callable[..., Any], graph: GraphModule, backend: Any) -> None:
         self._compiled, self._graph = compiled, graph
+        self._report = functools.cache(lambda: report_fallback(backend, _STOPS_EARLY))
+        restored = notes("inputs to restore", set)
         inputs, written = graph.graph.find_nodes(op="placeholder"), written_inputs(graph.graph)
         self._written = [index for index, node in enumerate(inputs) if node in written]
         self._restored = [index for index in self._written if inputs[index].name in restored]
@@ -158,6 +169,8 @@ class _UndoableGraph:
         self._sets_modes = any(name.startswith(("_enter_", "_set_", "set_")) for name in calls)
 
     def __call__(self, *inputs: Any) -> Any:
+        if torch.is_grad_enabled() and is_in_checkpoint():
+            return self._report()
         copies = [inputs[index].detach().clone() for index in self._restored]
         generator = torch.default_generator.get_state()
         modes = self._modes() if self._sets_modes else None
@@ -223,10 +236,11 @@ class _UndoableGraph:
 
 def _with_replay(compile_graph: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     compiled = compile_graph(output, graph, *args, **kwargs)
-    if output.export or not (notes("replay", set) or has_effects(output)):
+    may_be_checkpointed = torch.is_grad_enabled() and written_inputs(graph.graph)
+    if output.export or not (notes("replay", set) or has_effects(output) or may_be_checkpointed):
         return compiled
     notes("replay", set).add("is ready")
-    return _UndoableGraph(compiled, graph, notes("inputs to restore", set)).__call__
+    return _UndoableGraph(compiled, graph, output.compiler_fn).__call__
 
 
 def _replay_of(code: types.CodeType, global_values: dict[str, Any]) -> Callable[..., Any]:

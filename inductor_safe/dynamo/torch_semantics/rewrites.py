@@ -43,6 +43,7 @@ _HANDLED = [
     for function in (torch.addcdiv, foreach_lerp_, foreach_pow, torch.full, math.radians)
     if function in function_handlers()
 ]
+_SET_DEFAULTS = (torch.set_default_dtype, torch.set_default_tensor_type)
 _autocast_dtype = functools.partial(torch.get_autocast_dtype, "cpu")
 
 
@@ -213,10 +214,12 @@ def _check_call(translator: Any, function: Any, *_: Any) -> None:
         guard(CallFunctionNoArgsSource(source_for(_autocast_dtype)), "ID_MATCH")
     elif called is shape_as_tensor:
         leave_to_python("`_shape_as_tensor`")
+    elif any(called is setter for setter in _SET_DEFAULTS):
+        leave_to_python("a change of torch's default dtype")
 
 
 @construct(
-    "The default dtype of autocast changes while it is off, or a shape is asked for as a tensor.",
+    "A default dtype changes, or a shape is asked for as a tensor.",
     Remedy.GUARD,
     before(InstructionTranslatorBase, "call_function", _check_call),
 )

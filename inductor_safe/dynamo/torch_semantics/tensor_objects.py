@@ -300,6 +300,26 @@ def assigned_data(wrap: Any) -> Any:
     return wrap(grow)(torch.ones(2))
 
 
+def _refuse_hook(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        leave_to_python("a tensor's hook")
+
+
+@construct(
+    "A hook is put on a tensor. Dynamo traces it at once, with the Python state of that moment.",
+    Remedy.BREAK,
+    before(TensorVariable, "call_method", _refuse_hook),
+)
+def tensor_hooks(wrap: Any) -> Any:
+    def hooked(x: Any) -> Any:
+        (y := x * 2).register_hook(lambda gradient: gradient * gains[0])
+        return y.sum()
+
+    gains, x = [1], torch.ones(2, requires_grad=True)
+    total, gains[0] = wrap(hooked)(x), 3
+    return torch.autograd.grad(total, x)
+
+
 def _overridden(variable: Any) -> set[str]:
     """The methods of `Tensor` that a subclass of the program's defines anew."""
     if not isinstance(variable, TensorVariable):
@@ -361,9 +381,16 @@ def _without_modes(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -
     return run
 
 
+def _keep_subclasses_out(output: Any, *_: Any, **__: Any) -> None:
+    """Dynamo does so only if it has come here through the subclass, and not after a break."""
+    if not current_translator().symbolic_torch_function_state.torch_function_subclass_enabled:
+        output.torch_function_subclass_inlined = True
+
+
 @construct(
-    "A `TorchFunctionMode` is active. It is traced into the graph, and then acts on it again.",
+    "A `__torch_function__` is traced into the graph, and then acts on it again.",
     Remedy.TRACE,
+    before(OutputGraph, "create_proxy", _keep_subclasses_out),
     around(OutputGraph, "call_user_compiler", _without_modes),
 )
 def function_modes(wrap: Any) -> Any:

@@ -58,7 +58,8 @@ NO_GRAPH = {
     *("returned_expression", "generator_in_with", "generator_dropped_by_generator", "nan_counted"),
     *("generator_resumed_by_callee", "generator_kept_in_closure", "generator_kept_by_containers"),
     *("generator_searched_by_builtin", "deleted_attribute_appears", "deleted_attribute_is_gone"),
-    *("nan_indexed", "generator_kept_in_global"),
+    *("nan_indexed", "generator_kept_in_global", "bound_methods_compared"),
+    *("subclass_of_thread_local", "mode_kept_across_a_break", "truth_of_an_array"),
 }
 
 

@@ -84,4 +84,21 @@ PROGRAMS = {
             b = sorted(a) + sum([a], []) + [max(a)]
             for item in b: item.append(1)
             return x * len(a[0])""",
+    "one_tuple_by_two_names": """
+        size = tuple([1, 2]); args = size, size
+        f = lambda x, a, b: x + (a is b) + operator.is_not(a, b) * 2
+        def change(): globals()['args'] = size, tuple([1, 2])""",
+    "bound_methods_compared": """
+        class A:
+            def m(self): pass
+        a = A(); args = (a.m,)
+        f = lambda x, m: x + (m == a.m) + {a.m: 2}.get(m, 4)
+        def change(): globals()['args'] = (A().m,)""",
+    "weak_keys": """
+        import weakref
+        visits, first = weakref.WeakKeyDictionary(), Box(); args = (first,)
+        def f(x, key):
+            visits[key] = visits.get(key, 0) + 1
+            return x * visits[key] * len(visits)
+        def change(): globals()['args'] = (Box(),)""",
 }

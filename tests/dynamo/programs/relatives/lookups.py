@@ -250,4 +250,15 @@ PROGRAMS = {
         m = type("M", (nn.Module,), {"__module__": "own"})(); m.k = (1, 2)
         f = lambda x: x.long() * m.k[0]
         def change(): m.k = (1.0, 2)""",
+    "attribute_of_a_looked_up_member": """
+        Mode = enum.Enum('Mode', 'A B'); Mode.A.gain = 2
+        f = lambda x: x * Mode(1).gain
+        def change(): Mode.A.gain = 3""",
+    "subclass_of_thread_local": """
+        import threading
+        class Depth(threading.local): n = 0
+        depth = Depth()
+        def f(x):
+            depth.n += 1
+            return x * depth.n""",
 }

@@ -83,4 +83,22 @@ PROGRAMS = {
             try: return x * (1 / a)
             except ZeroDivisionError: return x
         def call(run): return [run(x, a) for a in (2, 3, 0, 0.5, 0.25, 0.0)]""",
+    "truth_of_numpy_values": """
+        import numpy as np
+        args = np.float64(0), np.False_
+        f = lambda x, a, b: (x + 1 if a else x * 3, b or 2, b and 2)
+        def change(): globals()['args'] = np.float64(2), np.True_""",
+    "truth_of_an_array": """
+        import numpy as np
+        done = np.zeros(1)
+        f = lambda x: x + 1 if done else x * 3
+        def change(): done[0] = 1""",
+    "changing_comparison_is_true": """
+        call = lambda run: run(x, log.append(0) or len(log))
+        f = lambda x, step: x + ((step > 2) is True)""",
+    "alternating_sign": """
+        call = lambda run: run(x, log.append(0) or len(log))
+        f = lambda x, step: x * (-1) ** step""",
+    "zeros_in_complex_numbers": """
+        f = lambda x: torch.view_as_real(x * complex(-0.0, 1) + x * complex(0, -0.0)).clone()""",
 }

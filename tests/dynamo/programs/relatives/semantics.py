@@ -87,4 +87,31 @@ PROGRAMS = {
             a = x + 1; b = 2
             torch._dynamo.graph_break()
             return a * 2, sorted(locals())""",
+    "keyword_given_twice": """
+        scale = lambda x, **given: x * given['gain']
+        args = ({'shift': 1},)
+        def f(x, more):
+            try: return scale(x, gain=2, **more)
+            except TypeError: return x
+        def change(): globals()['args'] = ({'gain': 3},)""",
+    "key_of_max_reads_state": """
+        scores = {1: 1, 2: 2}
+        def score(k): return scores[k]
+        f = lambda x: x * max([1, 2], key=score)
+        def change(): scores[1] = 9""",
+    "subclass_of_dict_is_copied_unasked": """
+        class Shifted(dict):
+            def __getitem__(self, key): return super().__getitem__(key) + 1
+        args = (Shifted(a=1),)
+        f = lambda x, d: (x * dict(d)['a'] + 1, (lambda: {**d})())""",
+    "subclass_of_ordered_dict_is_asked": """
+        class Doubled(collections.OrderedDict):
+            def __setitem__(self, key, value): super().__setitem__(key, value * 2)
+        def f(x):
+            d = Doubled(a=1); d.update(b=1); d.setdefault('c', 1)
+            return x * sum(d.copy().values())""",
+    "given_set_in_another_order": """
+        args = (set([0, 8]),)
+        f = lambda x, s: (x + 1, tuple(s))
+        def change(): globals()['args'] = (set([8, 0]),)""",
 }

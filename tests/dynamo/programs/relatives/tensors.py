@@ -254,4 +254,35 @@ PROGRAMS = {
             y = x * 1
             for row in y.view(2, 3): row.mul_(2)
             return y""",
+    "subclass_acts_once_after_a_break": """
+        class T(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                if func is torch.sin: torch._dynamo.graph_break(); log.append('sin')
+                return super().__torch_function__(func, types, args, kwargs)
+        x, finish = x.as_subclass(T), lambda y: y.tolist()
+        f = lambda x: torch.sin(x) + 1""",
+    "mode_kept_across_a_break": """
+        w = torch.ones(6, requires_grad=True)
+        def f(x):
+            mode = torch.no_grad(); torch._dynamo.graph_break()
+            with mode: y = x * w
+            return y.requires_grad, (x * w).requires_grad""",
+    "mode_entered_under_another": """
+        w = torch.ones(6, requires_grad=True)
+        def f(x):
+            mode = torch.enable_grad()
+            with torch.no_grad():
+                with mode: y = x * w
+                return y + 1, (x * w).requires_grad""",
+    "default_dtype_set_inside": """
+        def f(x):
+            torch.set_default_dtype(torch.float64); y = torch.ones(2) / 3
+            torch.set_default_dtype(torch.float32)
+            return y + 1""",
+    "rate_written_to_an_optimizer": """
+        optimizer = torch.optim.Adam([nn.Parameter(torch.ones(2))]); seen = optimizer.param_groups
+        def f(x):
+            optimizer.param_groups[0]['lr'] /= 2
+            return x * optimizer.param_groups[0]['lr']""",
 }
