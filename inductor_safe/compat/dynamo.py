@@ -109,7 +109,6 @@ with required_of_torch():
     from torch._dynamo.variables import misc as misc_variables
     from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
     from torch._dynamo.variables.builtin import GetAttrBuiltinVariable, SetAttrBuiltinVariable
-    from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
     from torch._dynamo.variables.dicts import DictItemsVariable
     from torch._dynamo.variables.functions import (
         LocalGeneratorObjectVariable,

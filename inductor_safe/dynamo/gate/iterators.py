@@ -71,6 +71,8 @@ def _note_origin(_: Any, translator: Any, function: Any, args: Any, kwargs: Any)
 def _refuse_escape(_: Any, variable: Any) -> None:
     if id(variable) in _origins():
         _origins()[id(variable)][1].leave_to_python()
+    elif type(variable).__name__ == "DunderDictVariable" and not variable.source:
+        leave_frame_to_python("a new object's `__dict__` that outlives a graph")  # as a copy
 
 
 def _refuse_return(translator: Any, *_: Any) -> None:

@@ -18,7 +18,7 @@ from inductor_safe.compat.dynamo import (
     trace_rules,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import guard, is_immutable, is_programs, package_of
+from inductor_safe.dynamo.guarding import defines, guard, is_immutable, is_programs, package_of
 from inductor_safe.dynamo.patching import GETATTR, before
 from inductor_safe.dynamo.remedies import attempt, attempts, break_graph, may_break_graph
 
@@ -69,6 +69,8 @@ def has_listed_bases(cls: type) -> bool:
         return True
     if issubclass(cls, tuple) and is_programs(cls) and cls.__getitem__ is not tuple.__getitem__:
         return False  # Dynamo would read the members through it.
+    if issubclass(cls, list | tuple) and defines(cls, "__iter__"):
+        return False  # Python reads them past it in some places, and Dynamo in others.
     names = _BASES | _EXACT if cls is natives[0] else _BASES
     return all(base.__name__ in names and not is_programs(base) for base in natives)
 

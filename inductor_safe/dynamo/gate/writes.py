@@ -12,6 +12,7 @@ import torch
 from inductor_safe.compat.dynamo import (
     HashableTracker,
     PythonModuleVariable,
+    SetAttrBuiltinVariable,
     SetVariable,
     SideEffects,
 )
@@ -23,6 +24,7 @@ from inductor_safe.dynamo.remedies import leave_to_python
 
 # The names of Dynamo's models of a closure's variable and of a global.
 _VARIABLES = ("CellVariable", "NewGlobalVariable")
+_WHOLE_STATE = ("__dict__", "__class__")
 
 
 def _is_faithful(owner: Any, value: Any) -> bool:
@@ -43,6 +45,11 @@ def _check_write(effects: Any, owner: Any, name: str, value: Any, *_: Any, **__:
         leave_to_python(f"a change to `{home.__name__}.{name}`")
 
 
+def _check_name(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    if len(args) == 3 and is_plain(args[1]) and args[1].as_python_constant() in _WHOLE_STATE:
+        leave_to_python("an assignment to an object's `__dict__` or `__class__`")
+
+
 def _check_change(effects: Any, container: Any) -> None:
     if isinstance(container, SetVariable) and container.source:
         leave_to_python("a change to a set, which Dynamo would build anew in another order")
@@ -52,6 +59,7 @@ def _check_change(effects: Any, container: Any) -> None:
     "A given set is changed, or an attribute is deleted, or set on a function or on some modules.",
     Remedy.BREAK,
     before(SideEffects, "store_attr", _check_write),
+    before(SetAttrBuiltinVariable, "call_function", _check_name),
     before(SideEffects, "mutation", _check_change),
 )
 def unlisted_writes(wrap: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ from inductor_safe.decisions import log
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import function_of, guard_together, value_at
 from inductor_safe.dynamo.patching import after, before, conversion
-from inductor_safe.dynamo.remedies import may_break_graph, notes
+from inductor_safe.dynamo.remedies import may_break_graph, notes, site_of
 from inductor_safe.dynamo.torch_semantics.replay import rely_on_replay, written_inputs
 from inductor_safe.host.plain_eager import plain_eager
 
@@ -49,6 +50,8 @@ _REPEATABLE = frozenset(
 _MOST_OPS_IN_A_TEST = 48
 # Each may double the number of variants.
 _MOST_TESTS = 12
+# A loop that only a failing check ends would be traced for ever.
+_MOST_VISITS = 128
 _ENDS_OF_STRAIGHT_CODE = ("JUMP", "RETURN", "YIELD", "FOR_ITER")
 
 
@@ -158,7 +161,9 @@ def _checked(translator: Any, condition: Any, place: int) -> Any:
         return None
     sides = translator.indexof[jump.target], place + 1
     raises_if_taken, raises_if_not = (_only_raises(translator, side) for side in sides)
-    if raises_if_taken == raises_if_not or not rely_on_replay():
+    visits: Counter[Any] = notes("checks", Counter)
+    visits[site := site_of(translator)] += 1
+    if raises_if_taken == raises_if_not or visits[site] > _MOST_VISITS or not rely_on_replay():
         return None
     passes = jump.opname.endswith("TRUE") == raises_if_not
     holds = condition if passes else condition.call_method(translator, "logical_not", [], {})
@@ -176,7 +181,7 @@ def _truth(translator: Any, value: Any) -> Any:
     has_case = isinstance(value, TensorVariable | SymNodeVariable | UserDefinedObjectVariable)
     if has_case or value.is_python_constant():
         return None
-    truth = object_protocol.generic_bool(translator, value)
+    truth: Any = object_protocol.generic_bool(translator, value)
     is_symbolic = isinstance(truth, SymNodeVariable)
     return ConstantVariable.create(truth.evaluate_expr()) if is_symbolic else truth
 

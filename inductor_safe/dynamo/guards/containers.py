@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 import torch
@@ -44,9 +44,15 @@ def _guard_missing_key(variable: Any, translator: Any, key: Any) -> None:
             variable.install_dict_keys_match_guard()
 
 
+def _guard_factory(variable: Any, builder: Any, value: Any) -> None:
+    if type(value) is defaultdict:
+        guard(AttrSource(builder.source, "default_factory"), "ID_MATCH")
+
+
 @construct(
-    "A key whose `KeyError` was caught, as in `os.environ.get`, is there at a later call.",
+    "A missing key, as in `os.environ.get`, is there at a later call, or gets another default.",
     Remedy.GUARD,
+    after(VariableBuilder, "_wrap", _guard_factory),
     before(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key),
 )
 def missing_keys(wrap: Any) -> Any:

@@ -47,7 +47,7 @@ class _Variant:
 
 
 def _owner(frame: Any) -> tuple[Any, ...]:
-    """What tells apart the functions, and the kinds of module, that share the frame's code."""
+    """What tells apart the functions, and the kinds of callable, that share the frame's code."""
     code, values = frame.f_code, frame.f_locals
     found: list[Any] = []
     for value in map(values.get, (*code.co_varnames[:1], *code.co_freevars)):
@@ -57,7 +57,7 @@ def _owner(frame: Any) -> tuple[Any, ...]:
             value = value.__func__
         if isinstance(value, types.FunctionType):
             found.append(getattr(inspect.unwrap(value), "__code__", None))
-        elif isinstance(value, torch.nn.Module):
+        elif callable(value):
             found.append(type(value))
     return tuple(found)
 

@@ -33,6 +33,7 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import guard, is_programs, source_for, type_of
 from inductor_safe.dynamo.patching import around, before, once, our_call
 from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
+from inductor_safe.dynamo.torch_semantics.regions import call
 from inductor_safe.fallback.eager_graph import whole_function
 
 _METHODS = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
@@ -189,22 +190,18 @@ def _check_checkpoint(variable: Any, translator: Any, args: Any, kwargs: Any) ->
         leave_to_python("a checkpoint that reaches Python state")
 
 
-def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
 def _with_compiled_body(untraced: Any, callback: Any, args: Any, kwargs: Any) -> Any:
     """Torch would run the function uncompiled. Compiled, its guards run in both passes."""
     context = our_call.get() and our_call.get()()
     if args and context and context.callback is callback:
         if "inductor_safe_call" not in vars(context):
-            context.inductor_safe_call = context(_call)
+            context.inductor_safe_call = context(call)
         args = functools.partial(context.inductor_safe_call, args[0]), *args[1:]
     return untraced(*args, **kwargs)
 
 
 def _compile_bodies() -> None:
-    plain = checkpoint.__wrapped__  # type: ignore[attr-defined]
+    plain = checkpoint.__wrapped__
     run = torch.compiler.disable(functools.partial(_with_compiled_body, plain))
 
     def start(*args: Any, **kwargs: Any) -> Any:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any
 
 import torch
 
 from inductor_safe.compat.dynamo import (
-    ContextWrappingVariable,
+    GradModeVariable,
     InstructionTranslatorBase,
     InvokeSubgraphHigherOrderVariable,
     OutputGraph,
@@ -20,14 +21,18 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
+    defines,
     function_of,
     is_in_program,
     is_programs,
     next_opname,
     package_of,
+    type_of,
 )
 from inductor_safe.dynamo.patching import after, always, before, is_ours
 from inductor_safe.dynamo.remedies import EarlierCall, attempt, leave_frame_to_python, notes
+
+_MODES = (torch.autocast, torch.set_grad_enabled, torch.inference_mode)
 
 
 def _inline_region(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
@@ -87,7 +92,19 @@ def functions_allowed_in_graphs(wrap: Any) -> Any:
     return run(torch.ones(2))
 
 
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _has_state(function: Any) -> bool:
+    cls = type(function)
+    is_plain_object = defines(cls, "__call__") and not issubclass(cls, torch.nn.Module | type)
+    return is_plain_object or cls is functools.partial
+
+
 def _keep_bound(compile_function: Any, context: Any, function: Any) -> Any:
+    if is_ours(context.callback) and _has_state(function):
+        return types.MethodType(compile_function(context, call), function)
     is_method = type(function) is types.MethodType and type(function.__func__) is types.FunctionType
     # Torch itself compiles these, and looks into what it gets back.
     if not (is_method and is_ours(context.callback)) or function.__name__.endswith("_call_impl"):
@@ -96,7 +113,7 @@ def _keep_bound(compile_function: Any, context: Any, function: Any) -> Any:
 
 
 @construct(
-    "A compiled method is a plain function, so a copy of its object still calls the original's.",
+    "A compiled method or callable object is a plain function, so a copy calls the original.",
     Remedy.TRACE,
     always(eval_frame.OptimizeContext, "__call__", _keep_bound),
     report="torchtune#2263",
@@ -113,22 +130,26 @@ def _modes() -> dict[Any, tuple[Any, EarlierCall]]:
 
 def _note_mode(_: Any, translator: Any, function: Any, *__: Any) -> None:
     made = translator.stack[-1]
-    if made.is_realized() and isinstance(made, ContextWrappingVariable) and made not in _modes():
+    if type(made) is GradModeVariable and made not in _modes():
         _modes()[made] = function_of(function), EarlierCall.now("a mode that outlives a graph")
 
 
 def _check_use(translator: Any) -> None:
-    mode = translator.stack[-1] if translator.stack else None
-    if mode is None or not mode.is_realized() or not isinstance(mode, ContextWrappingVariable):
+    name = next_opname(translator)
+    if name not in ("BEFORE_WITH", "SETUP_WITH", "LOAD_ATTR", "LOAD_METHOD"):
         return
-    if next_opname(translator) in ("LOAD_ATTR", "LOAD_METHOD") and is_in_program(translator):
-        leave_frame_to_python("a mode that is used without `with`")
+    if not issubclass(type_of(translator.stack[-1]), _MODES):
+        return
+    mode = translator.stack[-1].realize()
+    is_bound = translator.instructions[translator.instruction_pointer + 1].opname != "POP_TOP"
+    if (is_bound or name.startswith("LOAD")) and is_in_program(translator):
+        leave_frame_to_python("a mode that is used as an object")
     elif _modes().get(mode, [None])[0] in (torch.no_grad, torch.enable_grad):
         mode.initial_values = [torch.is_grad_enabled()]  # These look when they are entered.
 
 
 def _refuse_escape(_: Any, variable: Any) -> None:
-    if ContextWrappingVariable in type(variable).__mro__ and variable in _modes():
+    if type(variable) is GradModeVariable and variable in _modes():
         _modes()[variable][1].leave_to_python()
 
 

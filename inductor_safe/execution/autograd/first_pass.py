@@ -85,6 +85,4 @@ def _stand_in(described: Any, present: Any) -> Any:
         return described
     if _described(present) == described:
         return present
-    made = torch.empty_strided(*described[:2], dtype=described.dtype, device="cpu")
-    made.untyped_storage().fill_(0)
-    return made
+    return torch.empty_strided(*described[:2], dtype=described.dtype, device="cpu").zero_()

@@ -73,6 +73,9 @@ class TrainingSpecialization(Specialization):
         hooks = top_saved_tensors_default_hooks(False)
         if hooks is not None and not _keeps_values(hooks[0]):
             return "in some calls a saved-tensor hook may change what it saves"
+        # A recomputation stops at eager's last saved tensor, so a graph may add none after it.
+        if hooks is not None and not self.plan.saved_tensor_count and is_in_checkpoint():
+            return "under a checkpoint it has nothing to save"
         # A checkpoint must save the same things when it repeats the call.
         if self._needs_eagers_nodes and (hooks is None or self._needs_eagers_nodes is _MIXED):
             return self._needs_eagers_nodes

@@ -119,7 +119,10 @@ class Repetition:
                 owners.update(zip(map(target_of, casts), slots, strict=True))
                 outputs = forward.eager(*args)
             by_slot = dict(zip(slots, casts, strict=True))
-            self._args = [*args, *map(by_slot.get, range(len(args), max(slots, default=0) + 1))]
+            self._args: list[Any] = [
+                *args,
+                *map(by_slot.get, range(len(args), max(slots, default=0) + 1)),
+            ]
             self.roots: list[Tensor] = [
                 outputs[root.output]._base if root.is_base else outputs[root.output]
                 for root in plan.roots

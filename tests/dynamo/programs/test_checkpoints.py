@@ -60,8 +60,13 @@ def test_a_recomputation_stops_among_the_effects(checkpointed, caplog):
             count.add_(1)
             return y
 
+        def breaks(x):
+            y = x.sin()
+            torch.compiler.disable(log.append)("between")
+            return y + 1
+
         log, count, x = [], torch.zeros(()), leaf(3)
-        for body in (logs, counts):
+        for body in (logs, counts, breaks):
             checkpointed(wrap, body)(x).sum().backward()
         return log, count, x.grad
 

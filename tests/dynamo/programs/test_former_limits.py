@@ -1,6 +1,7 @@
 """Ordinary programs at the edges of autograd, NumPy and torch.compile's own wrappers."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -64,6 +65,20 @@ def test_a_copy_of_a_model_with_a_compiled_method(wrap):
     average = copy.deepcopy(model)
     nn.init.zeros_(average[0].weight)
     return model(x), average(x), wrap(lambda x: average(x) + 1)(x)
+
+
+@scenario()
+def test_a_copy_of_a_compiled_partial_or_callable_object(wrap):
+    class Scaled:
+        def __call__(self, x):
+            return self.layer(x) * 2
+
+    scaled, x = Scaled(), torch.randn(3)
+    scaled.layer = layer = nn.Linear(3, 3)
+    runs = wrap(scaled), wrap(functools.partial(nn.Linear.forward, layer))
+    copies = copy.deepcopy(runs)
+    nn.init.zeros_(layer.weight)
+    return [run(x) for run in (*runs, *copies)]
 
 
 @scenario()

@@ -114,4 +114,25 @@ PROGRAMS = {
         args = (set([0, 8]),)
         f = lambda x, s: (x + 1, tuple(s))
         def change(): globals()['args'] = (set([8, 0]),)""",
+    "default_factory_exchanged": """
+        gains = collections.defaultdict(lambda: 1)
+        def f(x): return x * (gains['a'] + gains.pop('a'))
+        def change(): gains.default_factory = lambda: 2""",
+    "subclass_of_list_with_its_own_loop": """
+        class Sevens(list):
+            def __iter__(self): return iter([7])
+        args = (Sevens([1, 2]),)
+        f = lambda x, items: (x + 1, [0] + items)""",
+    "attributes_assigned_as_a_dict": """
+        def f(x):
+            a, b = Box(k=1), Box(); y = x + 1
+            b.__dict__ = a.__dict__; b.k = 4
+            return y * a.k""",
+    "loop_that_only_a_check_ends": """
+        def check(x):
+            if x.sin().sum() < 0: raise OverflowError
+        def f(x):
+            try:
+                while True: x = x + 1; check(x)
+            except OverflowError: return x""",
 }

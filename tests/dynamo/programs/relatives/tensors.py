@@ -285,4 +285,11 @@ PROGRAMS = {
         def f(x):
             optimizer.param_groups[0]['lr'] /= 2
             return x * optimizer.param_groups[0]['lr']""",
+    "autocast_kept_across_two_breaks": """
+        def f(x):
+            mode = torch.autocast('cpu'); torch._dynamo.graph_break(); torch._dynamo.graph_break()
+            with mode: return x[None] @ x[:, None]""",
+    "autocast_bound_by_with": """
+        def f(x):
+            with torch.autocast('cpu') as mode: return x + 1, mode is None""",
 }
