@@ -121,10 +121,8 @@ with required_of_torch():
     from torch._dynamo.variables.invoke_subgraph import InvokeSubgraphHigherOrderVariable
     from torch._dynamo.variables.lists import BaseListVariable, RangeVariable
     from torch._dynamo.variables.misc import (
-        AutogradFunctionContextVariable,
         AutogradFunctionVariable,
         GetAttrVariable,
-        RandomVariable,
         SuperVariable,
     )
     from torch._dynamo.variables.sets import SetVariable
