@@ -201,13 +201,13 @@ def _with_compiled_body(untraced: Any, callback: Any, args: Any, kwargs: Any) ->
 
 
 def _compile_bodies() -> None:
-    plain = checkpoint.__wrapped__
+    plain = vars(checkpoint)["__wrapped__"]
     run = torch.compiler.disable(functools.partial(_with_compiled_body, plain))
 
     def start(*args: Any, **kwargs: Any) -> Any:
         return run(get_eval_frame_callback(), args, kwargs)
 
-    eval_frame.skip_code(start.__code__)  # type: ignore[attr-defined]
+    eval_frame.skip_code(start.__code__)
     vars(plain)["__dynamo_disable"] = start  # what `checkpoint` calls
 
 
