@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,12 @@ def files_in(folder):
 def test_an_installed_copy_runs_a_fused_kernel(source, checkout, tmp_path):
     site = tmp_path / "site"
     wanted = git_url(checkout) if source == "git" else built(checkout, source)
+    if source == "sdist":
+        with tarfile.open(wanted) as archive:
+            packed = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
+        assert {x for x in files_in(checkout) - packed if not str(x).startswith(".")} == {
+            Path("dist", wanted.name)
+        }
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile")
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, wanted)
 
