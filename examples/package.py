@@ -19,6 +19,9 @@ exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim
 inductor_safe.aoti_compile_and_package(exported, package_path="scorer.pt2")
 
 with torch.no_grad():
-    assert torch.equal(inductor_safe.aoti_load_package("scorer.pt2")(x), model(x))
-    torch.save([(x, model(x)) for x in (torch.randn(n, 37) for n in (1, 8, 301))], "answers.pt")
-    print(float(model(torch.arange(74.0).view(2, 37) / 64)[1, 3]).hex())
+    answers = [(x, model(x)) for x in (torch.randn(n, 37) for n in (1, 8, 301))]
+    score = float(model(torch.arange(74.0).view(2, 37) / 64)[1, 3])
+torch.save(answers, "answers.pt")
+package = inductor_safe.aoti_load_package("scorer.pt2")
+print("scorer.pt2 has eager's bits:", all(torch.equal(package(x), y) for x, y in answers))
+print("a score to compare with the C++ program's in docs/deployment.md:", score.hex())

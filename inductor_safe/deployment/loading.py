@@ -6,7 +6,9 @@ where there is no compiler. `provenance` has compared more than that.
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -20,6 +22,9 @@ from inductor_safe.compat.packages import AOTICompiledModel, AOTIModelPackageLoa
 from inductor_safe.deployment import provenance
 from inductor_safe.deployment.copies import placed_copy
 from inductor_safe.errors import PackageError
+from inductor_safe.host.interruptions import comes_from_a_handler
+
+_IS_OF_THE_ARCHIVE = re.compile(r"Failed to (initialize|extract) zip")
 
 
 class LoadedPackage(AOTICompiledModel):
@@ -61,7 +66,10 @@ def require_whole(package: Any) -> None:
     try:
         with zipfile.ZipFile(package) as archive:
             damaged = archive.testzip()
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        # A damaged offset asks for a place before the start of the file.
+        if comes_from_a_handler(error) or getattr(error, "errno", errno.EINVAL) != errno.EINVAL:
+            raise
         raise PackageError(f"{name} is damaged, or is no .pt2 package: {error}") from error
     if damaged:
         raise PackageError(f"{name} is damaged: {damaged} does not match its checksum")
@@ -69,7 +77,12 @@ def require_whole(package: Any) -> None:
 
 def open_package(package: Any, run_single_threaded: bool = False) -> Any:
     if isinstance(package, str | os.PathLike):
-        loader = AOTIModelPackageLoader(os.fspath(package), "model", run_single_threaded, 1, -1)
+        try:
+            loader = AOTIModelPackageLoader(os.fspath(package), "model", run_single_threaded, 1, -1)
+        except RuntimeError as error:  # It reads fields of the archive that Python passes over.
+            if not _IS_OF_THE_ARCHIVE.match(str(error)):
+                raise
+            raise PackageError(f"the package cannot be unpacked, or is damaged: {error}") from error
         return LoadedPackage(loader)
     with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
         package.seek(0)

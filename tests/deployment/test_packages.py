@@ -48,8 +48,8 @@ def documented(tmp_path_factory):
 
 
 def test_a_cpp_program_gets_eagers_bits(documented):
-    eager, from_cpp = map(float.fromhex, documented[1].split())
-    assert eager == from_cpp
+    verdict, eager, from_cpp = (line.split()[-1] for line in documented[1].splitlines())
+    assert (verdict, float.fromhex(eager)) == ("True", float.fromhex(from_cpp))
 
 
 def test_torchs_loader_needs_neither_us_nor_a_compiler(documented):
@@ -276,3 +276,16 @@ def test_a_lone_layer_with_changing_sizes_and_weights_at_an_odd_address(tmp_path
     for model in [inductor_safe.aoti_load_package(path) for _ in range(2)]:
         for rows in (x[:1], x):
             assert_same_bits(model(rows), layer(rows).detach())
+
+
+def test_a_damaged_end_of_the_archive_is_refused_or_does_no_harm(documented, tmp_path):
+    whole, file = (documented[0] / "scorer.pt2").read_bytes(), tmp_path / "damaged.pt2"
+    (x, expected), *_ = torch.load(documented[0] / "answers.pt")
+    refusals = 0
+    for place in range(whole.rindex(b"PK\x01\x02"), len(whole), 3):
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 0x40]) + whole[place + 1 :])
+        try:
+            assert_same_bits(inductor_safe.aoti_load_package(file)(x), expected)
+        except PackageError:
+            refusals += 1
+    assert refusals > 20
