@@ -15,6 +15,7 @@ import functools
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -38,7 +39,11 @@ WIDTH = 48
 PATIENCE_SECONDS = 600
 MOST_GROWTH_MIB = 32
 _SHARE_OF_FORKS = 0.01
-_GUARD_DEPTH = 3
+_DEPTH = 6
+# What Dynamo's C++ calls while it looks for compiled code: guards, and the backend's `__eq__`.
+_IS_A_GUARD = re.compile(
+    r"^<string> guard$|dynamo/guard\S+ (fn|check|lack_the_same)$|torch/__init__.py __eq__$"
+)
 _FAILURES = ("differences", "hangs", "crashes", "lost timeouts")
 
 Model = tuple[nn.Module, Callable[[random.Random], tuple[int, ...]]]
@@ -136,13 +141,11 @@ class Soak:
 
     def _with_timeout(self, request: Callable[[], bool], seconds: float) -> str:
         """Python drops an exception in a finalizer, and so do Dynamo's guards under any backend."""
-        fired: list[str] = []
+        fired: list[traceback.StackSummary] = []
 
         def time_out(_: int, frame: Any) -> None:
-            codes = [frame.f_code for frame, _ in traceback.walk_stack(frame)]
-            # Guards are called from C++, just before the frame that they guard.
-            is_guard = any(c.co_name in ("guard", "fn", "check") for c in codes[:_GUARD_DEPTH])
-            fired.append("timeouts dropped by guards" if is_guard else "lost timeouts")
+            frames = traceback.walk_stack(frame)
+            fired.append(traceback.StackSummary.extract(frames, limit=_DEPTH, lookup_lines=False))
             raise RequestTimeout
 
         signal.signal(signal.SIGALRM, time_out)
@@ -154,7 +157,12 @@ class Soak:
         except RequestTimeout:
             torch.set_grad_enabled(True)  # It may have struck inside torch's own `__exit__`.
             return "timeouts"
-        return fired[0] if fired else "requests" if same else "differences"
+        if not fired:
+            return "requests" if same else "differences"
+        if any(_IS_A_GUARD.search(f"{frame.filename} {frame.name}") for frame in fired[0]):
+            return "timeouts dropped by guards"
+        print("A timeout was lost, innermost frame first:\n", *fired[0].format(), file=sys.stderr)
+        return "lost timeouts"
 
     def run_processes(self, number: int) -> None:
         context = multiprocessing.get_context("forkserver")
