@@ -15,7 +15,7 @@ from typing import Any
 
 from inductor_safe import decisions, toggle
 from inductor_safe.compat.dynamo import utils
-from inductor_safe.verification.audit import print_progress
+from inductor_safe.verification.audit import OURS, print_progress
 from inductor_safe.verification.runs.journal import Journal, seed_everything
 from inductor_safe.verification.runs.launching import UserProgram, is_replaced
 
@@ -79,12 +79,16 @@ def join_run(orders: str) -> Callable[[Any], Any]:
     """Journal an interpreter that the program has started. The result chooses its backends."""
     journal, backend = json.loads(orders)
     _until_exit.enter_context(Journal(Path(journal), backend, is_workers=True).kept())
-    return lambda asked: backend if backend and is_replaced(asked) else asked
+    return functools.partial(_choose, backend)
+
+
+def _choose(backend: str | None, asked: Any) -> Any:
+    """An uncompiled run names our backend, whose wrappers bind as the bare functions do."""
+    return (backend or OURS) if is_replaced(asked) else asked
 
 
 def _main(words: list[str], is_module: bool, backend: str | None, journal: str) -> None:
-    if backend:
-        toggle.reroute(lambda asked: backend if is_replaced(asked) else asked)
+    toggle.reroute(functools.partial(_choose, backend))
     seed_everything()
     kept = Journal(Path(journal), backend).kept()
     with decisions.listening(all_threads=True) as heard, kept:

@@ -13,6 +13,7 @@ import os
 import random
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -28,6 +29,7 @@ from inductor_safe.errors import InductorSafeError
 from inductor_safe.fallback.limits import callers_line
 from inductor_safe.host import forking
 from inductor_safe.host.plain_eager import plain_eager
+from inductor_safe.verification.audit import OURS, find_backend
 from inductor_safe.verification.replay.digests import describe, digest, state_of
 from inductor_safe.verification.replay.state import reachable_tensors
 from inductor_safe.verification.values.nesting import leaves
@@ -68,6 +70,7 @@ class Journal:
     def kept(self) -> Iterator[None]:
         """Every way to compile ends in Dynamo's context, a copy of a compiled module's too."""
         self._file.touch()
+        find_backend(OURS)  # Its patches rebind methods, and must lie under ours in every run.
         autograd: Any = torch.autograd
         real_compile, real_backward = OptimizeContext.__call__, autograd._engine_run_backward
 
@@ -77,6 +80,8 @@ class Journal:
             is_whole = isinstance(function, torch.nn.Module | type)
             if is_whole or context.export or not _is_asked_by_the_program():
                 return compiled
+            if type(compiled) is types.MethodType:
+                return self._recorded_method(function, compiled)
             return self._recorded(function, compiled)
 
         def backward(*args: Any, **kwargs: Any) -> Any:
@@ -86,6 +91,7 @@ class Journal:
                 return self._backward(real_backward, *args, **kwargs)
 
         eval_frame.skip_code(backward.__code__)
+        eval_frame.skip_code(Journal._is_aside.__code__)
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(OptimizeContext, "__call__", compile))
             stack.enter_context(mock.patch.object(autograd, "_engine_run_backward", backward))
@@ -104,6 +110,22 @@ class Journal:
         finally:
             self._thread.is_inside = False
 
+    def _recorded_method(self, function: Any, compiled: types.MethodType) -> types.MethodType:
+        """It stays bound, so that a copy of its owner calls the copy."""
+        is_its_own_owner = compiled.__self__ is function
+
+        @functools.wraps(compiled.__func__)
+        def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            bound = owner if is_its_own_owner else types.MethodType(function.__func__, owner)
+            run = types.MethodType(compiled.__func__, owner) if self._backend else bound
+            if self._is_aside():
+                return run(*args, **kwargs)
+            with self._inside():
+                return self._call(bound, run, args, kwargs)
+
+        eval_frame.skip_code(cast(Any, method).__code__)
+        return types.MethodType(method, compiled.__self__)
+
     def _recorded(self, function: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
         model, run = _as_the_program_knows(function), compiled if self._backend else function
 
@@ -115,7 +137,6 @@ class Journal:
                 return self._call(model, run, args, kwargs)
 
         eval_frame.skip_code(cast(Any, recorded).__code__)
-        eval_frame.skip_code(Journal._is_aside.__code__)
         return recorded
 
     def _call(self, model: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -132,3 +132,26 @@ def test_diff_follows_a_program_into_a_new_interpreter(tmp_path, capsys):
     (script := tmp_path / "program.py").write_text(SPAWNING)
     assert main(["diff", "--backend", "eager", str(script)]) == 1
     assert f"call 2, of Sequential, at {script}:9, in a worker process" in capsys.readouterr().out
+
+
+METHODS = """
+import copy, torch
+
+class Net(torch.nn.Linear):
+    def step(self, x):
+        return self(x).sum()
+
+net = Net(3, 3)
+net.step = torch.compile(net).dynamo_ctx(net.step)  # as Lightning's Trainer does
+twin = copy.deepcopy(net)
+twin.bias.data += 1
+for model in (net, twin):
+    model.step(torch.ones(3)).backward()
+    assert model.bias.grad is not None
+"""
+
+
+def test_diff_passes_the_gradients_of_a_compiled_method_and_of_its_copy(tmp_path, capsys):
+    (tmp_path / "methods.py").write_text(METHODS)
+    assert main(["diff", str(tmp_path / "methods.py")]) == 0
+    assert "in 2 calls and 2 backward passes" in capsys.readouterr().out
