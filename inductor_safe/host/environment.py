@@ -36,9 +36,9 @@ def cache_dir() -> Path:
 
 
 def templates_dir() -> Path:
-    """Inside the installed package, or beside it in a checkout."""
+    """Inside the installed package, or beside it in a checkout, which a link may lead to."""
     inside = PACKAGE / "codegen_templates"
-    return inside if inside.is_dir() else PACKAGE.parent / "codegen_templates"
+    return inside if inside.is_dir() else PACKAGE.resolve().parent / "codegen_templates"
 
 
 @functools.cache
