@@ -146,6 +146,8 @@ with required_of_torch():
     mark_static_address = torch._dynamo.mark_static_address
     # From torch 2.14 on, a `ContextVar` has a class of its own.
     ContextVarVariable = getattr(misc_variables, "ContextVarVariable", UserDefinedObjectVariable)
+    # It has its new name from torch 2.14 on.
+    truth_of = vars(object_protocol).get("generic_is_true") or object_protocol.generic_bool
     is_make_fx_tracing = torch.nn.modules.activation._is_make_fx_tracing
     # Every spelling that Dynamo answers with True.
     IS_COMPILING = (

@@ -74,9 +74,11 @@ def next_opname(translator: Any) -> str:
 
 def type_of(variable: Any) -> type:
     # Dynamo would find the type of a container's method by guarding on all that it holds.
-    if type(variable) is GetAttrVariable and variable.py_type is None:
+    is_method = type(variable).__name__ == "CallMethodVariable"  # from torch 2.14 on
+    if is_method or (type(variable) is GetAttrVariable and variable.py_type is None):
+        name = variable.method_name if is_method else variable.name
         owner = type_of(variable.obj)
-        method = getattr(owner, variable.name, None) if owner in (dict, list) else None
+        method = getattr(owner, name, None) if owner in (dict, list) else None
         if type(method) is types.MethodDescriptorType:
             return types.BuiltinMethodType
     try:

@@ -30,6 +30,8 @@ _WHOLE_STATE = ("__dict__", "__class__")
 def _is_faithful(owner: Any, value: Any) -> bool:
     if type(owner).__name__ in _VARIABLES:
         return True
+    if issubclass(type_of(owner), enum.Enum):  # Dynamo may take it for a new object.
+        return False
     if type(value).__name__ == "DeletedVariable":  # No guard says that it was there before.
         return not owner.source and kind_of(owner) is Kind.OBJECT
     if isinstance(owner, PythonModuleVariable):

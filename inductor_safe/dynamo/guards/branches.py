@@ -25,7 +25,7 @@ from inductor_safe.compat.dynamo import (
     UserDefinedObjectVariable,
     assert_async,
     formula_of,
-    object_protocol,
+    truth_of,
     utils,
 )
 from inductor_safe.decisions import log
@@ -181,7 +181,7 @@ def _truth(translator: Any, value: Any) -> Any:
     has_case = isinstance(value, TensorVariable | SymNodeVariable | UserDefinedObjectVariable)
     if has_case or value.is_python_constant():
         return None
-    truth: Any = object_protocol.generic_bool(translator, value)
+    truth: Any = truth_of(translator, value)
     is_symbolic = isinstance(truth, SymNodeVariable)
     return ConstantVariable.create(truth.evaluate_expr()) if is_symbolic else truth
 

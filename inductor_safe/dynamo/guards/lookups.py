@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import os
 import sys
@@ -30,6 +31,7 @@ from inductor_safe.compat.dynamo import (
     UserDefinedObjectVariable,
     UserFunctionVariable,
     VariableBuilder,
+    VariableTracker,
     object_protocol,
     variables_base,
 )
@@ -149,8 +151,10 @@ def guard_classes(cls: type, name: str, start: int = 0) -> Any:
 
 def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> Any:
     value = variable.value
-    if not (variable.source or variable.mutation_type) and is_programs(type(value)):
-        variable.source = source_for(value)  # as for the member that a call of an enum gives
+    is_member = isinstance(type(value), enum.EnumMeta) and is_programs(type(value))
+    if is_member and not variable.source and name in vars(value):  # as a call of its class gives
+        source = AttrSource(source_for(value), name)
+        return VariableTracker.build(translator, vars(value)[name], source)
     set_on_class = guard_classes(type(value), name)
     if not type(value).__dictoffset__ or isinstance(value, type | types.MethodType):
         return set_on_class
