@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from inductor_safe.compat.dynamo import (
+    ConstantVariable,
     HashableTracker,
     PythonModuleVariable,
     SetAttrBuiltinVariable,
@@ -19,7 +20,7 @@ from inductor_safe.compat.dynamo import (
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.gate.kinds import Kind, kind_of, leaves
 from inductor_safe.dynamo.guarding import defines, is_plain, type_of
-from inductor_safe.dynamo.patching import before, our_translator
+from inductor_safe.dynamo.patching import around, before, our_translator
 from inductor_safe.dynamo.remedies import leave_to_python
 
 # The names of Dynamo's models of a closure's variable and of a global.
@@ -47,9 +48,11 @@ def _check_write(effects: Any, owner: Any, name: str, value: Any, *_: Any, **__:
         leave_to_python(f"a change to `{home.__name__}.{name}`")
 
 
-def _check_name(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
+def _assign(call: Any, builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     if len(args) == 3 and is_plain(args[1]) and args[1].as_python_constant() in _WHOLE_STATE:
         leave_to_python("an assignment to an object's `__dict__` or `__class__`")
+    call(builtin, translator, args, kwargs)
+    return ConstantVariable.create(None)  # Dynamo's `setattr` may give the value.
 
 
 def _check_change(effects: Any, container: Any) -> None:
@@ -61,7 +64,7 @@ def _check_change(effects: Any, container: Any) -> None:
     "A given set is changed, or an attribute is deleted, or set on a function or on some modules.",
     Remedy.BREAK,
     before(SideEffects, "store_attr", _check_write),
-    before(SetAttrBuiltinVariable, "call_function", _check_name),
+    around(SetAttrBuiltinVariable, "call_function", _assign),
     before(SideEffects, "mutation", _check_change),
 )
 def unlisted_writes(wrap: Any) -> Any:

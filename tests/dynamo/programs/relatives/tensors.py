@@ -292,4 +292,6 @@ PROGRAMS = {
     "autocast_bound_by_with": """
         def f(x):
             with torch.autocast('cpu') as mode: return x + 1, mode is None""",
+    "setattr_gives_none": """
+        f = lambda x: (x + 1, setattr(x, 'tag', 'a'))""",
 }
