@@ -168,6 +168,15 @@ def test_another_order_shows_in_the_corner_of_a_convolution(monkeypatch, dtype, 
         assert not is_confirmed(problem, chain, "conv_direct"), rival
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_order_in_which_whole_taps_are_added_shows(monkeypatch, dtype):
+    problem, by_tap = convolution(dtype, 20, kernel=2), Order(lanes=4)
+    plant_eager(monkeypatch, Convolution, lambda _: [by_tap])
+    assert is_confirmed(problem, by_tap, "conv_direct")
+    for fold in ((1, 0), (0, 1)):
+        assert not is_confirmed(problem, replace(by_tap, fold=fold), "conv_direct")
+
+
 def test_a_16_bit_convolution_that_hides_its_order_is_left_to_aten():
     assert "so few channels" in convolution(torch.float16, 3).obstacle()
     assert convolution(torch.float32, 1).obstacle() is None

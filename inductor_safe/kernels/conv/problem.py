@@ -121,6 +121,18 @@ class Convolution(SumsOfProducts):
         return min(self.second.sizes[0], pixels, order_probes.SIGNED_LINES)
 
     @property
+    def _hides_sums_of_taps(self) -> bool:
+        """What is left of each tap is too small to show, in 16 bits, how the taps are added up.
+
+        Every other probe therefore has an even image, against which any two terms can cancel.
+        """
+        return self.first.dtype.itemsize == 2 and self.taps > 1
+
+    @property
+    def rounds(self) -> int:
+        return super().rounds * (2 if self._hides_sums_of_taps else 1)
+
+    @property
     def adds_zeros(self) -> bool:
         return any(self.options.padding) or self.channels == 1
 
@@ -182,6 +194,12 @@ class Convolution(SumsOfProducts):
         own = own.unflatten(1, (self.options.groups, -1))
         places = torch.arange(sum(own.shape) - self.channels, device="cpu")
         for turn in itertools.count():
+            if turn % 2 and self._hides_sums_of_taps:
+                own.fill_(1 + turn % 64 / 64)
+                signed = order_probes.lines(dtype, self.terms, turn, signed=True, alone=True)
+                order_probes.repeat(weights, signed.view(-1, *weights.shape[1:]))
+                yield images, weights, order_probes.bias(self.operands[2], turn)
+                continue
             # A pixel's line follows the sum of its coordinates.
             plain = order_probes.lines(dtype, self.channels, turn, signed=False)[..., 0]
             table = plain[places % len(plain)].t().contiguous()
