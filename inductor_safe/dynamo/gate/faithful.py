@@ -214,7 +214,8 @@ FAITHFUL: dict[str, Rule] = {
         "match fullmatch search sub split findall", takes(OBJECT, rest=STR | INT), "Pattern"
     ),
     # Containers. `keys` has the gate for what they hash.
-    **_entries("list tuple set frozenset reversed iter all any", _one_iterable),
+    **_entries("list tuple set frozenset iter all any", _one_iterable),
+    "reversed": takes(CONTAINER | TENSOR | OBJECT),
     **_entries("dict collections.OrderedDict collections.defaultdict", _reads_dicts),
     "mappingproxy": anything,
     "len": takes(KNOWN),

@@ -93,4 +93,8 @@ PROGRAMS = {
             try: text = f'{x:.2f}'
             except TypeError: text = 'refused'
             return x + 1, text""",
+    "reversed_text_is_returned": """
+        args, finish = ('ab',), lambda y: (type(y[1]).__name__, list(y[1]))
+        f = lambda x, text: (x + 1, reversed(text))
+        def change(): globals()['args'] = ('size',)""",
 }
