@@ -36,6 +36,7 @@ from inductor_safe.fallback.fallback import because
 from inductor_safe.fallback.limits import Limit, callers_line
 from inductor_safe.host.ambient import Autocast, ProcessState, is_in_checkpoint, set_generator
 from inductor_safe.host.interruptions import comes_from_a_handler
+from inductor_safe.tensors.bits import same_bits
 
 # Parts of the names of the calls that can raise because of a tensor's values.
 _RAISE_ON_VALUES = (
@@ -144,8 +145,16 @@ def _note_call(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: An
     is_handled = any(map(_is_handled, callers(current_translator())))
     if is_handled:
         notes("replay", set).add("is needed")
-    if _may_raise(target, args) and (is_handled or has_effects(output)) and not rely_on_replay():
+    if not (_may_raise(target, args) and (is_handled or has_effects(output))):
+        return
+    if not rely_on_replay():
         leave_to_python("a call that may raise after a write that cannot be undone")
+    name, first = _name(target), getattr(args[0], "node", None) if args else None
+    if first and name.endswith("_") and not name.endswith("__") and name not in _OVERWRITE:
+        # It may raise halfway through its own write.
+        for node in output.root_tracer.graph.find_nodes(op="placeholder"):
+            if memory_of(node) == memory_of(first) is not None and _can_be_restored(node):
+                notes("inputs to restore", set).add(node.name)
 
 
 def _autocast_depth() -> int:
@@ -156,8 +165,11 @@ def _autocast_depth() -> int:
 class _UndoableGraph:
     """Returns None where the graph raises, with all put back as it was before the call."""
 
-    def __init__(self, compiled: Callable[..., Any], graph: GraphModule, backend: Any) -> None:
+    def __init__(
+        self, compiled: Callable[..., Any], graph: GraphModule, backend: Any, needs_replay: bool
+    ) -> None:
         self._compiled, self._graph = compiled, graph
+        self._needs_replay = needs_replay
         self._report = functools.cache(lambda: report_fallback(backend, _STOPS_EARLY))
         restored = notes("inputs to restore", set)
         inputs, written = graph.graph.find_nodes(op="placeholder"), written_inputs(graph.graph)
@@ -171,6 +183,8 @@ class _UndoableGraph:
     def __call__(self, *inputs: Any) -> Any:
         if torch.is_grad_enabled() and is_in_checkpoint():
             return self._report()
+        if not self._needs_replay:
+            return self._compiled(*inputs)
         copies = [inputs[index].detach().clone() for index in self._restored]
         generator = torch.default_generator.get_state()
         modes = self._modes() if self._sets_modes else None
@@ -227,7 +241,9 @@ class _UndoableGraph:
         try:
             run_eagerly(self._graph)(*given)
         except Exception:  # The replay raises it again.
-            if not any(given[index]._version for index in self._lasting):
+            # An op that raises halfway counts no version.
+            pairs = ((given[index], inputs[index]) for index in self._lasting)
+            if not any(again._version or not same_bits(again, now) for again, now in pairs):
                 return True
             what = "a call raised after a write that cannot be undone, so Python's changes are lost"
             Limit(what, "Put a graph break before the call", callers_line()).warn()
@@ -237,10 +253,11 @@ class _UndoableGraph:
 def _with_replay(compile_graph: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     compiled = compile_graph(output, graph, *args, **kwargs)
     may_be_checkpointed = torch.is_grad_enabled() and written_inputs(graph.graph)
-    if output.export or not (notes("replay", set) or has_effects(output) or may_be_checkpointed):
+    needs_replay = bool(notes("replay", set) or has_effects(output))
+    if output.export or not (needs_replay or may_be_checkpointed):
         return compiled
     notes("replay", set).add("is ready")
-    return _UndoableGraph(compiled, graph, output.compiler_fn).__call__
+    return _UndoableGraph(compiled, graph, output.compiler_fn, needs_replay).__call__
 
 
 def _replay_of(code: types.CodeType, global_values: dict[str, Any]) -> Callable[..., Any]:

@@ -146,6 +146,20 @@ def test_the_recording_says_that_batch_norm_writes_its_statistics():
     assert written == ["input_1", "input_2"]
 
 
+def test_a_write_that_fails_halfway_into_a_handler_is_made_once():
+    def divide(x, divisor):
+        try:
+            return x[:, 1:].div_(divisor[:, 1:], rounding_mode="floor") + 1
+        except RuntimeError:
+            return x * 0
+
+    def run(wrap):
+        x = torch.full((2, 3), 8)
+        return wrap(divide)(x, torch.tensor([[2, 2, 2], [2, 2, 0]])), x
+
+    assert_same_in_both(run)
+
+
 @pytest.mark.parametrize("start", [0, 1], ids=["dense", "with gaps"])
 def test_a_division_by_zero_leaves_what_eager_had_written(start):
     def divide(x, divisor):
