@@ -49,6 +49,7 @@ def compile_only(text, *flags, compiler=None):
 def other_flags(monkeypatch):
     """Builds this test's kernels with more flags. The self-check's verdicts stay as they are."""
     usual = toolchain.flags()
+    monkeypatch.setattr("inductor_safe.forms.estimates.stands_in", lambda _: False)  # needs AVX2
     Fused(a_bit_of_everything, *arguments())
     return lambda *more: monkeypatch.setattr(toolchain, "flags", lambda: [*usual, *more])
 

@@ -15,12 +15,12 @@ from tests.fusing import Fused, compiled, fused, short_names
 
 def test_each_aten_call_has_its_reason():
     def fn(x):
-        return (x @ x).exp() @ (x + 1).norm(3, 0) * 2
+        return (x @ x).atan() @ (x + 1).norm(3, 0) * 2
 
     graph = compiled(fn, torch.randn(20, 20))
     reasons = [(*short_names([call.op]), call.reason.cause) for call in graph.aten_calls]
     assert sorted(reasons, key=str) == [
-        ("exp", Cause.NOT_FASTER),
+        ("atan", Cause.NOT_FASTER),
         ("linalg_vector_norm", Cause.OUTSIDE_FORM),
         ("mm", Cause.NO_FORM),
         ("mv", Cause.NO_FORM),
