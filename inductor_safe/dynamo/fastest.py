@@ -30,6 +30,7 @@ from inductor_safe.decisions import SLOWER, Cause
 from inductor_safe.dynamo.patching import always, is_ours, wrappers_of_ours
 from inductor_safe.dynamo.remedies import arguments_of, report_fallback
 from inductor_safe.fallback.fallback import because
+from inductor_safe.kernels.tuning import tuner
 
 # Below this share of eager's time, a few pairs settle it, and little of the gain is lost.
 _CLEARLY_FASTER, _FEW_PAIRS, _PAIRS = 0.9, 3, 15
@@ -45,9 +46,15 @@ class Race:
     def __init__(self) -> None:
         self.countdown: float = _CALLS_BEFORE_A_TRIAL
         self.is_eager = False
-        self._interval = _FIRST_INTERVAL
+        self._interval, self._sizes_confirmed = _FIRST_INTERVAL, tuner.sizes_confirmed
         self._unpaired: dict[int, float] = {}  # by size, the time of a compiled call
         self._ratios: list[float] = []
+
+    def wait_for_tuning(self) -> None:
+        """While tuning goes on, compiled calls are getting faster, and only they let it go on."""
+        if self._sizes_confirmed != tuner.sizes_confirmed and not self.is_eager:
+            self._sizes_confirmed, self._ratios, self._unpaired = tuner.sizes_confirmed, [], {}
+            self.countdown = _CALLS_BEFORE_A_TRIAL
 
     def wants_eager(self, size: int) -> bool:
         return _rounded(size) in self._unpaired
@@ -119,6 +126,7 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
     eager, races, announced = eval_frame.innermost_fn(function), dict[int, Race](), list[bool]()
 
     def try_one(race: Race, size: int, args: Any, kwargs: Any) -> Any:
+        race.wait_for_tuning()
         if not may_choose(**arguments_of(context.callback)):
             race.stay_compiled()
         if race.countdown > 0 or profiler_enabled() or not has_default_stance():

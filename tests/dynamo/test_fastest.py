@@ -63,6 +63,21 @@ def test_each_range_of_sizes_takes_its_faster_way_and_no_call_is_repeated(compil
     assert compiled_sizes.count(9) == 15
 
 
+def test_it_stays_compiled_while_tuning_confirms_sizes(compiled_sizes, monkeypatch):
+    run = torch.compile(count_and_scale, backend="inductor_safe", dynamic=True, options=DEFAULTS)
+    calls, x = torch.zeros(()), torch.randn(9)
+    run(x, calls)
+    for _ in range(99):
+        monkeypatch.setattr(fastest.tuner, "sizes_confirmed", fastest.tuner.sizes_confirmed + 1)
+        run(x, calls)
+    assert len(compiled_sizes) == 100
+    for _ in range(100):
+        run(x, calls)
+    compiled_sizes.clear()
+    run(x, calls)
+    assert not compiled_sizes
+
+
 @pytest.mark.parametrize(
     "case", ["on_mismatch", "on_fallback", "verify", "diff", "gradients", "checkpoint"]
 )

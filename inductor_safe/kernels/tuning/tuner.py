@@ -38,6 +38,7 @@ UNKNOWN_ORDER, NOT_FASTER = "no order that we know gives eager's bits", "no micr
 
 # One problem is tuned at a time, since timings disturb each other and probes take memory.
 _lock = forking.lock()
+sizes_confirmed = 0  # of graphs whose sizes change
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -98,6 +99,7 @@ def _turn(*, waits: bool) -> Iterator[bool]:
 
 def tune(problem: Problem, operands: Operands, findings: Findings, *, waits: bool) -> None:
     """Leaves a recipe in the findings if it can. `operands` are only read, and only for timing."""
+    global sizes_confirmed
     size, known = findings.size(problem), findings.range(problem)
     with _turn(waits=waits) as has_turn:
         if not has_turn or size.recipe:
@@ -109,6 +111,7 @@ def tune(problem: Problem, operands: Operands, findings: Findings, *, waits: boo
         if isinstance(found, Recipe):
             size.recipe, known.order = found, found.stages[0].order
             known.confirmed += 1
+            sizes_confirmed += not waits
         else:
             size.wasted_seconds += seconds
             known.wasted_seconds, known.why_not = known.wasted_seconds + seconds, found
