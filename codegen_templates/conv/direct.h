@@ -2,13 +2,9 @@
 #pragma once
 
 #include "conv/planes.h"
+#include "conv/terms.h"
 
 namespace safe::tuned::conv {
-
-// Where a term lies in a row of the weights, and in the planes.
-struct Term {
-  int32_t weight, plane;
-};
 
 struct DirectTiles : PlainTiles {
   struct Tile : tuned::Tile {
@@ -18,7 +14,7 @@ struct DirectTiles : PlainTiles {
     return tile.left[i * tile.left_line + tile.terms[k].weight];
   }
   static const float* right_at(const Tile& tile, int64_t j, int64_t k) {
-    return tile.right + tile.terms[k].plane + j * lanes;
+    return tile.right + tile.terms[k].image + j * lanes;
   }
 
   template <int R, int W>
@@ -31,7 +27,7 @@ struct DirectTiles : PlainTiles {
     const Term* term = tile.terms + step.first;
     for (const Term* const end = term + step.count * stride; term != end; term += stride) {
       if constexpr (R > 1) ahead.fetch();
-      const float* const from = planes + term->plane;
+      const float* const from = planes + term->image;
       const int64_t at = term->weight;
       Floats right[W];
 #pragma GCC unroll 8
@@ -70,13 +66,13 @@ struct Direct {
     const bool is_flat = plan.depth.results == 1;
     first_pixel = is_flat ? plan.first_column : 0, pixels = is_flat ? plan.columns : area;
     cut();
-    if (terms) list_terms();
+    if (!terms) return;
+    list_terms(
+        plan, [&](int64_t deep, int64_t down, int64_t across) { return planes.place(plan, deep, down, across); },
+        [floats = planes.floats()](int64_t channel) { return channel * floats; }, terms.data);
   }
 
-  bool doubts_plus_zero() const {
-    if (plan.order.positive_zeros) return false;
-    return plan.is_padded() || (bias && has_minus_zero(bias, plan.bias_step, plan.groups * plan.group_rows));
-  }
+  bool doubts_plus_zero() const { return plan.doubts_plus_zero(bias); }
   int64_t units_at_once() const { return divide_up(units, unit_parts); }
   int64_t unit_floats() const { return plan.channels * planes.floats(); }
 
@@ -99,27 +95,6 @@ struct Direct {
     unit_parts = divide_up(units, weights_are_larger ? fitting : small);
     row_parts = lesser(divide_up(wanted, unit_parts * pixel_parts), divide_up(plan.rows, 2 * tile_rows));
     parts = unit_parts * pixel_parts * row_parts;
-  }
-
-  void list_terms() {
-    const int64_t at_once = plan.channels_at_once, taps = plan.taps(), floats = planes.floats();
-    const int64_t channel_step = plan.weight_channel_step;
-    int64_t tap = 0;
-    for (int64_t deep = 0; deep < plan.depth.taps; ++deep) {
-      for (int64_t down = 0; down < plan.height.taps; ++down) {
-        for (int64_t across = 0; across < plan.width.taps; ++across, ++tap) {
-          const int64_t weight = deep * plan.depth.weight_step + down * plan.height.weight_step +
-                                 across * plan.width.weight_step;
-          const int64_t plane = planes.place(plan, deep, down, across);
-          for (int64_t first = 0; first < plan.channels; first += at_once) {
-            const int64_t count = lesser(at_once, plan.channels - first);
-            Term* next = terms.data + first * taps + tap * count;
-            for (int64_t channel = first; channel < first + count; ++channel)
-              *next++ = {int32_t(weight + channel * channel_step), int32_t(plane + channel * floats)};
-          }
-        }
-      }
-    }
   }
 };
 

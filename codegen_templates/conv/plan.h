@@ -27,6 +27,11 @@ struct Plan {
   int64_t taps() const { return depth.taps * height.taps * width.taps; }
   int64_t terms() const { return channels * taps(); }
   bool is_padded() const { return depth.padding || height.padding || width.padding; }
+  template <class T>
+  bool doubts_plus_zero(const T* bias) const {
+    if (order.positive_zeros) return false;
+    return is_padded() || (bias && has_minus_zero(bias, bias_step, groups * group_rows));
+  }
 };
 
 }  // namespace safe::tuned::conv

@@ -86,6 +86,13 @@ def _has_words_of(count: int) -> Callable[[Any, Any], bool]:
     return lambda problem, _: problem.terms % count == 0
 
 
+def _takes_channels_as_lanes(problem: Any, order: Order) -> bool:
+    is_chain = order.lanes == 1 and not order.head and order.is_fused and not order.swaps_pairs
+    *blocks, _ = (length for share in order.blocks(problem.terms) for length in share)
+    lanes = environment.register_bytes() // 4
+    return is_chain and problem.fits_blocks and all(length % lanes == 0 for length in blocks)
+
+
 def _decodes(problem: Any, _: Any) -> bool:
     return problem.queries <= 4 and problem.width % 16 == 0 and not problem.options.is_causal
 
@@ -136,6 +143,8 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm_vnni", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
     Microkernel("gemm_vnni_transposed", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
     Microkernel("conv_direct", "conv", "conv/direct.h", FLOATS, _X86, lambda problem, _: problem.rows > 1),
+    Microkernel("conv_sparse", "conv", "conv/sparse.h", _FLOAT32, _X86, _takes_channels_as_lanes),
+    Microkernel("conv_sparse_packed", "conv", "conv/sparse.h", _FLOAT32, _X86, lambda problem, order: problem.is_frozen and _takes_channels_as_lanes(problem, order), packer="pack_filters", entry="conv_sparse"),
     Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2),
     Microkernel("flash_attention", "attention", "attention/flash.h", FLOATS, _X86, lambda *_: True),
     Microkernel("decode_attention", "attention", "attention/decode.h", _FLOAT32, _X86, _decodes),

@@ -21,6 +21,7 @@ from inductor_safe.kernels.registry import MICROKERNELS, Microkernel
 from inductor_safe.kernels.sums import Rectangle, SumsOfProducts
 
 _FEWEST_16_BIT_CHANNELS = 16
+_FEWEST_LANES, _LEAST_SIDE, _MOST_TERMS_IN_A_PANEL = 16, 8, 2**15
 _MOST_TERMS = 2**20  # so that a place in the planes fits 32 bits
 
 
@@ -103,6 +104,17 @@ class Convolution(SumsOfProducts):
         return self.channels * self.taps
 
     @property
+    def fits_blocks(self) -> bool:
+        """Whether conv/blocked.h can copy the images, and each row of weights has no gaps."""
+        if self.options.groups > 1 or len(self.axes) > 2 or self.rows < _FEWEST_LANES:
+            return False
+        steps = zip(self.second.sizes[1:], self.second.steps[1:], strict=True)
+        has_no_gaps = sum((size - 1) * step for size, step in steps) == self.terms - 1
+        reach = math.prod((x.taps - 1) * x.dilation + _LEAST_SIDE * x.stride for x in self.axes)
+        is_small = reach * max(self.channels, _FEWEST_LANES) <= _MOST_TERMS
+        return has_no_gaps and is_small and self.terms <= _MOST_TERMS_IN_A_PANEL
+
+    @property
     def work(self) -> int:
         return self.first.sizes[0] * self.columns * self.second.numel
 
@@ -134,7 +146,7 @@ class Convolution(SumsOfProducts):
 
     @property
     def adds_zeros(self) -> bool:
-        return any(self.options.padding) or self.channels == 1
+        return any(self.options.padding) or self.channels == 1 or self.fits_blocks
 
     @property
     def witness(self) -> Rectangle:

@@ -1,0 +1,269 @@
+// A direct convolution on a blocked copy of the images, whose zeros it skips.
+#pragma once
+
+#include "conv/sparse_tiles.h"
+
+namespace safe::tuned::conv {
+
+// A part is one block of pixels and one panel of rows. Those of one block follow one another.
+struct Sparse {
+  // The copy of a block is to stay in a core's second cache.
+  static constexpr int64_t room_vectors = 6144;
+  static constexpr unsigned watched = Flags::to_watch<float>();
+
+  // A piece of a step, and the weights of a row that must be packed for it.
+  struct Pass {
+    Step step;
+    Range weights;
+  };
+
+  const Plan& plan;
+  const float *const images, *const weights, *const bias, *const packed;
+  float* const out;
+  const int64_t shares, panels;
+  int64_t image_parts = 1, row_parts = 1, column_parts = 1, parts;
+  int64_t pass_count = 0, levels = 0, most_packed = 0;
+  Block largest;
+  Blocked blocked;
+  Scratch<Term, 0> terms;
+  Scratch<Pass, 0> passes;
+
+  Sparse(const int64_t* words, const Call& call)
+      : plan(*reinterpret_cast<const Plan*>(words)),
+        images(static_cast<const float*>(call.operands[0])),
+        weights(static_cast<const float*>(call.operands[1]) + plan.first_row * plan.weight_row_step),
+        bias(static_cast<const float*>(call.operands[2])),
+        packed(static_cast<const float*>(call.packed)),
+        out(static_cast<float*>(call.results[0])),
+        shares(share_count(plan.images * plan.rows * plan.columns * plan.terms())),
+        panels(divide_up(plan.rows, panel_rows)),
+        terms(plan.terms()),
+        passes(plan.order.step_count + plan.terms() / most_pass_terms) {
+    cut();
+    if (!terms || !passes) return;
+    const auto of_tap = [&](int64_t, int64_t down, int64_t across) { return blocked.of_tap(down, across) * lanes; };
+    const auto of_channel = [plane = blocked.plane * lanes](uint64_t at) { return at / lanes * plane + at % lanes; };
+    list_terms(plan, of_tap, of_channel, terms.data);
+    list_passes();
+  }
+
+  bool doubts_plus_zero() const { return plan.doubts_plus_zero(bias); }
+  // Whether the lanes of a vector in the copy are terms that follow one another.
+  bool can_skip() const {
+    return plan.taps() == 1 || (plan.channels_at_once % lanes == 0 && plan.channels % lanes == 0);
+  }
+
+  Block block(int64_t index) const {
+    const auto piece = [](int64_t total, int64_t unit, int64_t parts, int64_t index) {
+      const int64_t first = part_start(total, unit, parts, index);
+      return Range{first, part_start(total, unit, parts, index + 1) - first};
+    };
+    return {piece(plan.images, 1, image_parts, index / column_parts / row_parts),
+            piece(plan.height.results, 1, row_parts, index / column_parts % row_parts),
+            piece(plan.width.results, lanes, column_parts, index % column_parts)};
+  }
+
+ private:
+  void cut() {
+    const int64_t columns = plan.width.results, vectors = divide_up(columns, lanes);
+    const auto refine = [](int64_t& parts, int64_t most) {
+      return parts < most && (parts = lesser(most, parts + 1 + parts / 16));
+    };
+    do {
+      largest = {{0, divide_up(plan.images, image_parts)},
+                 {0, divide_up(plan.height.results, row_parts)},
+                 {0, lesser(columns, divide_up(vectors, column_parts) * lanes)}};
+      blocked = Blocked(plan, largest);
+      parts = image_parts * row_parts * column_parts * panels;
+      const bool fits = largest.pixels() <= most_block_pixels && blocked.vectors() <= room_vectors;
+      if (largest.pixels() <= 64 || (fits && (parts % shares == 0 || parts >= 8 * shares))) break;
+    } while (refine(image_parts, plan.images) || refine(row_parts, plan.height.results) ||
+             refine(column_parts, vectors));
+  }
+
+  void list_passes() {
+    int64_t level = 0;
+    for (const Step& step : plan.order) {
+      levels = greater_of(levels, level += step.starts), level -= step.merges;
+      const int64_t count = greater_of<int64_t>(1, divide_up(step.count, most_pass_terms));
+      for (int64_t index = 0; index < count; ++index) {
+        Step piece = step;
+        piece.first += part_start(step.count, lanes, count, index);
+        piece.count = step.first + part_start(step.count, lanes, count, index + 1) - piece.first;
+        if (index) piece.starts = false;
+        if (index + 1 < count) piece.merges = piece.adds_bias = 0;
+        const Range weights = packed || !piece.count ? Range{} : weights_for(piece);
+        passes.data[pass_count++] = {piece, weights};
+        most_packed = greater_of(most_packed, weights.count);
+      }
+    }
+  }
+
+  // Where a step's weights lie among others, those of all its channels are packed at once.
+  Range weights_for(const Step& step) const {
+    const auto span = [&](int64_t first, int64_t last) {
+      int32_t lowest = INT32_MAX, highest = 0;
+      for (const Term* term = terms.data + first; term != terms.data + last; ++term)
+        lowest = lesser(lowest, term->weight), highest = greater_of(highest, term->weight);
+      return Range{lowest, highest + 1 - lowest};
+    };
+    const int64_t last = step.first + step.count, group = plan.channels_at_once * plan.taps();
+    const Range own = span(step.first, last);
+    if (own.count == step.count) return own;
+    return span(step.first / group * group, lesser(round_up(last, group), plan.terms()));
+  }
+};
+
+class SparseHand {
+ public:
+  SparseHand(const Sparse& job, Member& member)
+      : job_(job),
+        plan_(job.plan),
+        member_(member),
+        room_((job.most_packed * panel_vectors + job.levels * level_vectors + job.blocked.vectors()) * lanes),
+        sums_(reinterpret_cast<Floats*>(room_.data) + job.most_packed * panel_vectors),
+        image_(sums_ + job.levels * level_vectors),
+        nonzeros_(job.blocked.vectors()),
+        lists_(divide_up(job.largest.pixels(), tile_pixels) * (plan_.terms() + job.pass_count)) {}
+  bool has_memory() const { return job_.pass_count && room_.data && nonzeros_ && lists_; }
+
+  [[gnu::noinline]] void run(int64_t index) {
+    if (std::exchange(copied_, index / job_.panels) != index / job_.panels) {
+      block_ = job_.block(copied_);
+      copy_block(plan_, job_.blocked, block_, job_.images, image_, nonzeros_.data);
+      place_tiles();
+      list_tiles_terms();
+    }
+    const int64_t row = index % job_.panels * panel_rows;
+    const int64_t rows = lesser<int64_t>(panel_rows, plan_.rows - row);
+    sum(row, rows);
+    for (int64_t number = 0; number < block_.images.count; ++number) write(number, plan_.first_row + row, rows);
+  }
+
+ private:
+  void place_tiles() {
+    int32_t* next = places_;
+    for (int64_t number = 0; number < block_.images.count; ++number) {
+      for (int64_t row = 0; row < block_.rows.count; ++row) {
+        for (int64_t column = 0; column < block_.columns.count; ++column)
+          *next++ = job_.blocked.of_result(number, row, column);
+      }
+    }
+    tiles_ = divide_up(block_.pixels(), tile_pixels);
+    for (; next != places_ + tiles_ * tile_pixels; ++next) *next = next[-1];
+  }
+
+  [[gnu::noinline]] void list_tiles_terms() {
+    uint8_t* next = lists_.data;
+    const LaneBits always = job_.can_skip() ? 0 : ~0, *const nonzeros = nonzeros_.data;
+    const int32_t* const end = places_ + tiles_ * tile_pixels;
+    for (int64_t pass = 0; pass < job_.pass_count; ++pass) {
+      const Step step = job_.passes.data[pass].step;
+      const Term* const terms = job_.terms.data + step.first;
+      for (const int32_t* tile = places_; tile != end; tile += tile_pixels) {
+        const int32_t places[] = {tile[0], tile[1], tile[2]};
+        next = list_taken(terms, step.count, places, nonzeros, always, next);
+      }
+    }
+    // Each term that is taken asks for its share of the weights that come next.
+    pace_ = lesser<int64_t>(64, divide_up(plan_.terms() * panel_rows * sizeof(float), next - lists_.data));
+  }
+
+  void sum(int64_t row, int64_t rows) {
+    const auto take = pass_for(divide_up(rows, lanes));
+    BlockTiles tiles{tiles_, places_, image_, job_.terms.data, lists_.data};
+    tiles.top = sums_ - level_vectors, tiles.zero = plan_.order.zero();
+    Floats bias[panel_vectors];
+    for (int64_t j = 0; job_.bias && j < rows; j += lanes)
+      bias[j / lanes] = load_spaced(job_.bias + (plan_.first_row + row + j) * plan_.bias_step, plan_.bias_step, rows - j);
+    tiles.bias = bias;
+    if (job_.packed) member_.doubts.look_at(read_vector<Floats>(job_.packed));
+    const float* const weights = job_.weights + row * plan_.weight_row_step;
+    Range held{};
+    for (int64_t pass = 0; pass < job_.pass_count; ++pass) {
+      const auto& [step, wanted] = job_.passes.data[pass];
+      const float* ahead;
+      if (job_.packed) {
+        tiles.panel = job_.packed + lanes + row * plan_.terms();
+        ahead = tiles.panel + (step.first + step.count) * panel_rows;
+      } else {
+        if (wanted.count && (wanted.first < held.first || wanted.first + wanted.count > held.first + held.count)) {
+          held = wanted;
+          member_.doubts.look_at(pack_panel(weights + held.first, plan_.weight_row_step, rows, held.count, room_.data));
+        }
+        tiles.panel = room_.data - held.first * panel_rows;
+        ahead = weights + rows * plan_.weight_row_step + step.first * panel_rows;
+      }
+      tiles.ahead = {reinterpret_cast<uintptr_t>(ahead), pace_};
+      take(step, tiles);
+    }
+  }
+
+  // The results of one image of the block.
+  [[gnu::noinline]] void write(int64_t number, int64_t row, int64_t rows) {
+    const Matrix steps = plan_.out;
+    const int64_t area = block_.area(), vectors = divide_up(rows, lanes);
+    const int64_t pixel = block_.rows.first * plan_.width.results + block_.columns.first;
+    float* const out = job_.out + (block_.images.first + number) * steps.batch + row * steps.row + pixel * steps.column;
+    Doubts doubts = member_.doubts;
+    for (int64_t j = 0; j < vectors; ++j) {
+      const Floats* const sums = sums_ + number * area * vectors + j;
+      const int64_t count = lesser<int64_t>(lanes, rows - j * lanes);
+      float* const to = out + j * lanes * steps.row;
+      for (int64_t at = 0; steps.column != 1 && at < area; ++at) {
+        doubts.look_at(sums[at * vectors], count);
+        store_spaced(to + at * steps.column, steps.row, sums[at * vectors], count);
+      }
+      for (int64_t at = 0; steps.column == 1 && at < area; at += lanes) {
+        const int left = lesser<int64_t>(lanes, area - at);
+        Floats square[lanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < lanes; ++i) square[i] = sums[(at + lesser(i, left - 1)) * vectors];
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < lanes; ++i) {
+          if (i >= count) break;
+          doubts.look_at(square[i]);
+          store_spaced(to + i * steps.row + at, 1, square[i], left);
+        }
+      }
+    }
+    member_.doubts = doubts;
+    member_.finished(out, rows, steps.row, area, steps.column);
+  }
+
+  const Sparse& job_;
+  const Plan& plan_;
+  Member& member_;
+  Workspace room_;
+  Floats *const sums_, *const image_;
+  Scratch<LaneBits, 0> nonzeros_;
+  Scratch<uint8_t, 0> lists_;
+  Block block_;
+  int64_t copied_ = -1, tiles_, pace_;
+  int32_t places_[most_block_pixels];
+};
+
+template <class T>
+int conv_sparse(const int64_t* plan, const Call* call) {
+  return run_parts<SparseHand>(Sparse(plan, *call), *call);
+}
+
+// The panels follow one vector, which has a NaN unless all weights are finite.
+template <class T>
+int64_t pack_filters(const int64_t* words, const Call* call, void* to) {
+  const Plan& plan = *reinterpret_cast<const Plan*>(words);
+  const int64_t step = plan.weight_row_step, terms = plan.terms();
+  const float* const weights = static_cast<const float*>(call->operands[1]) + plan.first_row * step;
+  if (float* const packed = static_cast<float*>(to)) {
+    Floats nans{};
+    for (int64_t row = 0; row < plan.rows; row += panel_rows) {
+      const int64_t rows = lesser<int64_t>(panel_rows, plan.rows - row);
+      nans += pack_panel(weights + row * step, step, rows, terms, packed + lanes + row * terms);
+    }
+    write_vector(packed, nans);
+  }
+  return (lanes + round_up(plan.rows, panel_rows) * terms) * sizeof(float);
+}
+
+}  // namespace safe::tuned::conv
