@@ -37,6 +37,11 @@ struct GemmTiles : PlainTiles {
   static const float* right_at(const Tile& tile, int64_t j, int64_t k) {
     return tile.right + j / 2 * tile.right_gap + k * panel_width + j % 2 * lanes;
   }
+  template <int W>
+  static SAFE_INLINE void read_panels(Floats (&right)[W], const float* term, int64_t gap) {
+#pragma GCC unroll 4
+    for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(term + j / 2 * gap + j % 2 * lanes);
+  }
 
   template <int R, int W>
   static SAFE_INLINE void add_terms(const Step& step, Tile& tile, Floats (&sums)[R][W]) {
@@ -48,12 +53,37 @@ struct GemmTiles : PlainTiles {
     for (int64_t k = step.first, end = k + step.count * stride; k != end; k += stride) {
       first.fetch(), second.fetch();
       Floats right[W];
-#pragma GCC unroll 4
-      for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(panel + j / 2 * gap + j % 2 * lanes);
+      read_panels(right, panel, gap);
       SAFE_EACH_SUM Multiplier::add(sums[i][j], rows[i] + k, right[j]);
       panel += stride * panel_width;
     }
     tile.ahead[0] = first, tile.ahead[1] = second;
+    Multiplier::finish(rows, step.count, sums);
+  }
+};
+
+// Full tiles whose steps take their terms in turn. Their loop needs few enough registers to spill none.
+template <class Multiplier>
+struct FullTiles : GemmTiles<Multiplier> {
+  static constexpr bool has_one_size = true, may_be_unfused = false;
+
+  template <int R, int W>
+  static SAFE_INLINE void add_terms(const Step& step, Tile& tile, Floats (&sums)[R][W]) {
+    Ahead first = tile.ahead[0], second = tile.ahead[1];
+    const int64_t gap = tile.right_gap, line = tile.left_line;
+    const float* panel = tile.right + step.first * panel_width;
+    const float *upper = tile.left + step.first, *lower = upper + R / 2 * line;
+    const auto row = [&](int i) SAFE_LAMBDA { return (i < R / 2 ? upper : lower) + i % (R / 2) * line; };
+    for (const float* const end = upper + step.count; upper != end; ++upper, ++lower, panel += panel_width) {
+      asm("" : "+r"(upper), "+r"(lower), "+r"(panel));  // or each row gets a pointer of its own
+      first.fetch(), second.fetch();
+      Floats right[W];
+      GemmTiles<Multiplier>::read_panels(right, panel, gap);
+      SAFE_EACH_SUM Multiplier::add(sums[i][j], row(i), right[j]);
+    }
+    tile.ahead[0] = first, tile.ahead[1] = second;
+    const float* rows[R];
+    tile.point_at_rows(rows);
     Multiplier::finish(rows, step.count, sums);
   }
 };
@@ -98,6 +128,7 @@ class GemmHand {
   GemmHand(const Gemm<How>& job, Member& member)
       : job_(job),
         member_(member),
+        is_fused_chain_(job.plan.order.is_fused_chain()),
         staged_floats_(How::reads_in_place(job.left_steps) ? 0 : tile_rows * staged_pitch(job.terms)),
         room_(1 + staged_floats_ + (job.packed ? 0 : job.group_width * job.words)) {}
   bool has_memory() const { return room_.data; }
@@ -106,27 +137,44 @@ class GemmHand {
     Part part = job_.part(index);
     for (const int64_t end = part.last_column; part.first_column < end;) {
       part.last_column = lesser(part.first_column + job_.group_width, end);
-      run_group(part);
+      run_warming_up(part);
       job_.finish(part, member_);
       part.first_column = part.last_column;
     }
   }
 
  private:
-  const float* panels_for(const Part& part) {
-    if (job_.packed) return job_.packed + part.first_column * job_.words;
-    const Right* const from = job_.right_at(part.matrix, part.first_column);
-    const int64_t columns = part.last_column - part.first_column;
-    float* const panels = room_.data + staged_floats_;
-    if (from != packed_from_ || columns != packed_columns_)
-      How::pack_right(from, job_.right_steps, columns, job_.terms, panels);
-    packed_from_ = from, packed_columns_ = columns;
-    return panels;
+  // A new group comes from memory. So its first rows take it a tile's width at a time, and ask for
+  // the next meanwhile.
+  void run_warming_up(Part group) {
+    const Right* const from = job_.right_at(group.matrix, group.first_column);
+    const int64_t columns = group.last_column - group.first_column;
+    float* const room = room_.data + staged_floats_;
+    const float* const panels = job_.packed ? job_.packed + group.first_column * job_.words : room;
+    const auto pack = [&](int64_t first, int64_t count) {
+      if (job_.packed) return;
+      How::pack_right(from + first * job_.right_steps.line, job_.right_steps, count, job_.terms, room + first * job_.words);
+    };
+    if (from == held_from_ && columns == held_columns_) return run_group(group, panels);
+    held_from_ = from, held_columns_ = columns;
+    if (columns < 2 * tile_width || !(job_.packed || job_.right_steps.term == 1) || staged_floats_) {
+      pack(0, columns);
+      return run_group(group, panels);
+    }
+    Part band = group;
+    if (group.last_row - group.first_row > 12 * tile_rows) band.last_row = band.first_row + 8 * tile_rows;
+    for (int64_t at = 0; at < columns; at += tile_width) {
+      band.first_column = group.first_column + at;
+      band.last_column = lesser(band.first_column + tile_width, group.last_column);
+      pack(at, band.last_column - band.first_column);
+      run_group(band, panels + at * job_.words);
+    }
+    group.first_row = band.last_row;
+    if (group.first_row < group.last_row) run_group(group, panels);
   }
 
-  void run_group(const Part& part) {
+  [[gnu::noinline]] void run_group(const Part& part, const float* panels) {
     const Gemm<How>& job = job_;
-    const float* const panels = panels_for(part);
     const int64_t height = part.last_row - part.first_row, row_tiles = divide_up(height, tile_rows);
     const int64_t vectors = divide_up(part.last_column - part.first_column, lanes);
     const int64_t column_tiles = divide_up(vectors, tile_vectors);
@@ -163,6 +211,8 @@ class GemmHand {
           __builtin_prefetch(out + i * out_steps.row, 1);
         Doubts* const doubts = How::has_doubts ? &member_.doubts : nullptr;
         buffers_.write(tile, out_steps, out, columns, doubts, [&]() SAFE_LAMBDA {
+          if (is_fused_chain_ && rows == tile_rows && count == tile_vectors)
+            return follow<FullTiles<typename How::Multiplier>>(job.plan.order, tile, count);
           follow<GemmTiles<typename How::Multiplier>>(job.plan.order, tile, count);
         });
         vector += count;
@@ -216,11 +266,12 @@ class GemmHand {
   static constexpr int64_t right_word_bytes = sizeof(Right) * How::terms_in_word;
   const Gemm<How>& job_;
   Member& member_;
+  const bool is_fused_chain_;
   const int64_t staged_floats_;
   Workspace room_;
   TileBuffers<tile_rows, tile_width> buffers_;
-  const Right* packed_from_ = nullptr;
-  int64_t packed_columns_ = 0;
+  const Right* held_from_ = nullptr;
+  int64_t held_columns_ = 0;
 };
 
 template <class How>

@@ -68,7 +68,7 @@ class TallHand {
   }
 
  private:
-  static constexpr int lookahead = 4096;
+  static constexpr int lookahead = 8192;
 
   const CutProduct<float>& job_;
   Member& member_;

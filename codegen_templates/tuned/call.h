@@ -144,15 +144,16 @@ PyObject* call_tuned(PyObject*, PyObject* const* arguments, intptr_t count) {
 }
 
 // A number that changes with a tensor's address, and with any of a few cache lines of its bytes.
+// The arguments are the tensor, and the offset and the length of those bytes.
 inline PyObject* sample(PyObject*, PyObject* const* arguments, intptr_t) {
   constexpr int lines = 16;
   const char* const data = static_cast<const char*>(data_of(arguments[0]));
-  const int64_t bytes = PyLong_AsLongLong(arguments[1]);
+  const int64_t offset = PyLong_AsLongLong(arguments[1]), bytes = PyLong_AsLongLong(arguments[2]);
   uint64_t digest = uintptr_t(data);
   for (int line = 0; data && bytes >= 64 && line < lines; ++line) {
     // One line in each stretch, at multiples of the golden ratio, which fall in step with no rows.
     const double place = (line + (line * 0x9e3779b9u) * 0x1p-32) / lines;
-    const char* const start = data + (line + 1 < lines ? int64_t(place * (bytes - 64)) : bytes - 64);
+    const char* const start = data + offset + (line + 1 < lines ? int64_t(place * (bytes - 64)) : bytes - 64);
     for (int at = 0; at < 64; at += 8) {
       digest = (digest ^ read_vector<uint64_t>(start + at)) * 0x9e3779b97f4a7c15;
       digest ^= digest >> 32;

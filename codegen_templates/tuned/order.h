@@ -36,6 +36,12 @@ struct Order {
   const Step* end() const { return begin() + step_count; }
   const Order& next() const { return *reinterpret_cast<const Order*>(end()); }
   float zero() const { return positive_zeros ? 0.0f : -0.0f; }
+  bool is_fused_chain() const {
+    for (const Step& step : *this) {
+      if (step.stride != 1 || !step.fused) return false;
+    }
+    return true;
+  }
 };
 
 // As `multiply_add`, in the form of the instruction that leaves the sum in its own register.

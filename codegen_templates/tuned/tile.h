@@ -163,7 +163,8 @@ template <class Tiles>
 // Sums a tile that is `vectors` wide in the given order, and writes it.
 template <class Tiles>
 SAFE_INLINE void follow(const Order& order, typename Tiles::Tile& tile, int64_t vectors) {
-  const auto take = step_for<Tiles>(tile.row_count, vectors);
+  auto take = take_step<Tiles, Tiles::most_rows, Tiles::most_vectors>;
+  if constexpr (!Tiles::has_one_size) take = step_for<Tiles>(tile.row_count, vectors);
   Sums stack[deepest_stack + 1], *top = stack - 1;
   for (const Step* step = order.begin(); step != order.end(); top -= step++->merges) {
     top += step->starts;
@@ -181,6 +182,7 @@ SAFE_INLINE void follow(const Order& order, typename Tiles::Tile& tile, int64_t 
 struct PlainTiles {
   using Tile = tuned::Tile;
   static constexpr int most_rows = tile_rows, most_vectors = tile_vectors;
+  static constexpr bool has_one_size = false;
   static constexpr bool may_be_unfused = true;  // and then `add_unfused` takes such steps
   static int64_t count_of(const Step& step, const Tile&) { return step.count; }
 };

@@ -16,12 +16,9 @@ from inductor_safe.kernels.placement import Placement
 
 
 class _Packed(NamedTuple):
-    version: int | None
-    sample: int
-    layout: Hashable
-    nbytes: int
+    version: int | None  # a tensor that was made in inference mode counts none
     storage: Any  # while it is held, no new weights can come to lie at the same address
-    copies: dict[int, Tensor]
+    copies: dict[int, tuple[int, Tensor]]  # each with the sample that the weight gave
 
 
 _by_weight: dict[int, _Packed] = {}
@@ -29,41 +26,37 @@ _forms: dict[Hashable, int] = {}  # numbered, since a number is quicker to look 
 
 
 def copies_for(
-    form: Hashable, offset: int, pack: Callable[[int], Tensor]
+    packer: str, placement: Placement, offset: int, pack: Callable[[int], Tensor]
 ) -> Callable[[Tensor], Tensor]:
-    """A function that gives a weight's copy in this form, and packs it again after a change.
+    """A function that gives a weight's packed copy, and packs it again after a change.
 
-    `pack` takes the address that lies `offset` bytes into the weight. A write through `.data`
-    counts no version, so a few cache lines of the weight are read at each call too.
+    `pack` takes the address of the operand, which lies `offset` bytes into the weight. A write
+    through `.data` counts no version, so a few cache lines of the operand are read at each call.
     """
+    form, nbytes = (packer, placement[:3], offset), placement.nbytes
     number, sample = _forms.setdefault(form, id(form)), native_code.python_function("sample")
 
     def packed(weight: Tensor) -> Tensor:
-        # A tensor that was made in inference mode counts no versions.
-        version = None if weight.is_inference() else weight._version
-        known = _by_weight.get(id(weight))
-        if (
-            known is None
-            or known.version != version
-            or known.layout != (weight.shape, weight.stride())
-            or known.sample != sample(weight, known.nbytes)
-        ):
-            known = _begin(weight, version, sample)
-        copy = known.copies.get(number)
-        if copy is None:
-            copy = known.copies[number] = pack(weight.data_ptr() + offset)
+        known, now = _by_weight.get(id(weight)), sample(weight, offset, nbytes)
+        if known is None or (known.version is not None and known.version != weight._version):
+            known = _begin(weight)
+        then, copy = known.copies.get(number, (None, None))
+        if copy is None or then != now:
+            if copy is not None or known.storage is not weight.untyped_storage():
+                known = _begin(weight)
+            copy = pack(weight.data_ptr() + offset)
+            known.copies[number] = now, copy
         return copy
 
     return packed
 
 
-def _begin(weight: Tensor, version: int | None, sample: Callable[[Tensor, int], int]) -> _Packed:
+def _begin(weight: Tensor) -> _Packed:
     if id(weight) not in _by_weight:
         weakref.finalize(weight, _by_weight.pop, id(weight), None)
         _watch_optimizers()
-    nbytes, layout = Placement.of(weight).nbytes, (weight.shape, weight.stride())
-    known = _Packed(version, sample(weight, nbytes), layout, nbytes, weight.untyped_storage(), {})
-    _by_weight[id(weight)] = known
+    version = None if weight.is_inference() else weight._version
+    known = _by_weight[id(weight)] = _Packed(version, weight.untyped_storage(), {})
     return known
 
 
@@ -82,4 +75,4 @@ def _watch_optimizers() -> None:
 
 def copies_of(weight: Tensor) -> list[Tensor]:
     known = _by_weight.get(id(weight))
-    return list(known.copies.values()) if known else []
+    return [copy for _, copy in known.copies.values()] if known else []

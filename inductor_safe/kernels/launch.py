@@ -74,11 +74,11 @@ class Runner:
             entry = native_code.entry_address(kernel, self._dtype)
             words += [encode("tuned/call.h", "Stage", entry=entry, plan_words=len(plan) // 8), plan]
         packed = None
-        if weights and problem.weights is not None:
+        if packer and weights and problem.weights is not None:
             placement = problem.operands[problem.weights]
             assert placement
             pack = functools.partial(self._packed_at, problem.weights)
-            packed = frozen.copies_for((packer, placement[:3], weights[1]), weights[1], pack)
+            packed = frozen.copies_for(packer, placement, weights[1], pack)
         return Launch(b"".join(words), self.allocate, packed)
 
     def _packed_at(self, operand: int, address: int) -> Tensor:
