@@ -10,6 +10,7 @@ bits on operands that tuning never saw, or decline them. The exit status is 1 if
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import random
 import sys
@@ -39,6 +40,7 @@ FILLINGS = (
     *(("plain",) * 3 + (mask,) for mask in ("plain", "masked")),
     ("wide", "wide", "wide", "masked"),
     *[("spiky", "signs", "plain", "plain")] * 2,
+    *(("rectified", weights, "plain", "plain") for weights in ("wide", "special")),
     ("zeros", "zeros", "zeros", "masked"),
     ("minus zeros", "plain", "minus zeros", "masked"),
     ("zeros", "minus zeros", "minus zeros", "masked"),
@@ -52,9 +54,16 @@ def _size(rng: random.Random, largest: int) -> int:
 
 
 def _placed(
-    rng: random.Random, dtype, sizes: Sequence[int], order: Sequence[int], steps=(1,) * 15 + (2,)
+    rng: random.Random,
+    dtype,
+    sizes: Sequence[int],
+    order: Sequence[int],
+    steps=(1,) * 15 + (2,),
+    is_tidy=False,
 ) -> Placement:
     """`order` lists the dimensions from the innermost outwards."""
+    if is_tidy:
+        return Placement.of(torch.empty_permuted(sizes, order[::-1], dtype=dtype))
     strides, step = [0] * len(sizes), rng.choice(steps)
     for d in order:
         strides[d] = step
@@ -103,7 +112,9 @@ def random_quantized_product(rng: random.Random) -> Problem:
 def random_convolution(rng: random.Random) -> Problem:
     dtype, rank = rng.choice(DTYPES), rng.choice((1, 2, 2, 2, 2, 3))
     groups, channels, outputs = rng.choice((1, 1, 1, 2, 8)), _size(rng, 70), _size(rng, 50)
-    channels = 1 if groups == 8 else channels
+    is_tidy = rng.random() < 0.4  # as most layers are
+    channels = 1 if groups == 8 else -(-channels // 16) * 16 if is_tidy else channels
+    outputs *= 3 if is_tidy else 1
     kernel = [rng.choice((1, 2, 3, 3, 5)[: 7 - rank]) for _ in range(rank)]
     stride, dilation = (tuple(rng.choice((1, 1, 1, 2)) for _ in kernel) for _ in range(2))
     padding = tuple(rng.choice((0, taps // 2, taps // 2, 2)) for taps in kernel)
@@ -111,8 +122,9 @@ def random_convolution(rng: random.Random) -> Problem:
     sizes = [least + _size(rng, (200, 24, 6)[rank - 1]) for least in reach]
     inside = list(range(rank + 1, 1, -1))
     order = [1, *inside, 0] if rng.random() < 0.3 else [*inside, 1, 0]
-    images = _placed(rng, dtype, [rng.randint(1, 3), groups * channels, *sizes], order)
-    weights = _placed(rng, dtype, [groups * outputs, channels, *kernel], order)
+    placed = functools.partial(_placed, rng, dtype, order=order, is_tidy=is_tidy)
+    images = placed([rng.randint(1, 3), groups * channels, *sizes])
+    weights = placed([groups * outputs, channels, *kernel])
     bias = Placement(dtype, (groups * outputs,), (1,), 0) if rng.random() < 0.6 else None
     return _problem(
         rng, Convolution, (images, weights, bias), Window(stride, padding, dilation, groups)
@@ -130,10 +142,7 @@ def random_attention(rng: random.Random) -> Problem:
 
     def heads(count: int, rows: int, columns: int = width) -> Placement:
         order = rng.choice(([3, 2, 1, 0], [3, 1, 2, 0]))
-        sizes = (batch, count, rows, columns)
-        if is_tidy:
-            return Placement.of(torch.empty_permuted(sizes, order[::-1], dtype=dtype))
-        return _placed(rng, dtype, sizes, order, steps=(1,))
+        return _placed(rng, dtype, (batch, count, rows, columns), order, (1,), is_tidy)
 
     mask = heads(rng.choice((1, key_heads * group)), rng.choice((1, queries)), keys)
     operands = (heads(key_heads * group, queries), heads(key_heads, keys), heads(key_heads, keys))
@@ -151,6 +160,8 @@ def _operand(placement: Placement | None, kind: str) -> Tensor | None:
         values = torch.randint(-128, 128, values.shape) if kind in ("plain", "wide") else extremes
     elif kind == "wide":
         values *= 2.0 ** torch.randint(-6, 7, values.shape)
+    elif kind == "rectified":
+        values = (values - 3 * torch.rand(())).relu()
     elif kind == "signs":
         values = values.sign()
     elif kind == "spiky":  # where two spikes cancel, even 16 bits show what they rounded away

@@ -14,7 +14,7 @@ namespace safe::tuned::conv {
 // Neighbours have most of their zeros in common, but each further pixel leaves fewer to skip.
 constexpr int tile_pixels = 3, panel_vectors = 4, panel_rows = panel_vectors * lanes;
 // The weights of a pass stay in a core's first cache while all the tiles of a block take them.
-constexpr int64_t most_pass_terms = 144, most_block_pixels = 408;
+constexpr int64_t most_pass_terms = 144, most_block_pixels = 228;
 // The running sums of a block are a stack of such levels, each pixel by pixel.
 constexpr int64_t level_vectors = (most_block_pixels + 1) * panel_vectors;
 

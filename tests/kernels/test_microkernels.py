@@ -20,6 +20,7 @@ from inductor_safe.kernels.registry import MICROKERNELS, Microkernel, microkerne
 from inductor_safe.tensors.bits import same_bits
 from tests.fusing import threads
 from tests.kernels.planting import TERMS, linear, needs_avx2, problem_of, run
+from tests.kernels.test_sparse_convolutions import check_sparse_convolutions
 from tests.test_docs import ROOT, blocks
 from tools.sweep_products import operands
 
@@ -191,6 +192,7 @@ def test_the_logic_of_avx2(monkeypatch, request):
     assert check_each_microkernel(torch.float32, FOUR_LANES, written_out)
     assert check_fused_chains()
     check_convolutions()
+    check_sparse_convolutions()
 
 
 @pytest.mark.quick

@@ -105,7 +105,7 @@ def test_a_padded_convolution_gives_way_to_aten_where_padding_could_show():
     model, x = nn.Conv2d(16, 32, 3, padding=1, bias=False), torch.randn(2, 16, 12, 12)
     run = compiled(model)
     ([method], declines) = check(run, model, x)
-    assert "conv_direct" in method and not declines
+    assert "our conv_" in method and not declines
     assert check(run, model, x * -0.0)[1]
     assert not check(run, model, x * -0.0)[1], "eager's zeros have been looked at"
     model.weight.fill_(1e-30)
