@@ -23,6 +23,7 @@ from torch import Tensor
 
 from inductor_safe.host.determinants import call_settings
 from inductor_safe.kernels import native_code
+from inductor_safe.kernels.attention.backward import AttentionBackward
 from inductor_safe.kernels.attention.problem import Attention, Options
 from inductor_safe.kernels.conv.problem import Convolution, Window
 from inductor_safe.kernels.family import Problem, Recipe, as_tuple
@@ -150,6 +151,16 @@ def random_attention(rng: random.Random) -> Problem:
     return _problem(rng, Attention, (*operands, mask if kind == "m" else None), options)
 
 
+def random_attention_backward(rng: random.Random) -> Problem:
+    while (forward := random_attention(rng)).first.dtype != torch.float32:
+        pass
+    out = forward.first._replace(misalignment=0)
+    gradient = _placed(rng, out.dtype, out.sizes, rng.choice(([3, 2, 1, 0], [3, 1, 2, 0])), (1,))
+    logs = _placed(rng, out.dtype, out.sizes[:3], [1, 2, 0], is_tidy=True)
+    operands = (*forward.operands, gradient, out, logs)
+    return _problem(rng, AttentionBackward, operands, forward.options)
+
+
 def _operand(placement: Placement | None, kind: str) -> Tensor | None:
     if placement is None:
         return None
@@ -183,7 +194,13 @@ def _operand(placement: Placement | None, kind: str) -> Tensor | None:
 
 def operands(problem: Problem, *kinds: str) -> list[Tensor | None]:
     """The last kind holds for all further operands."""
-    return [*map(_operand, problem.operands, (*kinds, *kinds[-1:] * 3))]
+    given = [*map(_operand, problem.operands, (*kinds, *kinds[-1:] * 3))]
+    if isinstance(problem, AttentionBackward):
+        results = Attention.reference(problem.options._replace(wants_logs=True), *given[:4])
+        gradient, *others = problem.operands[4:]
+        copies = (x.empty().copy_(y) for x, y in zip(others, results, strict=True))
+        given[4:] = _operand(gradient, random.Random(str(kinds)).choice(kinds[:3])), *copies
+    return given
 
 
 def launched(problem: Problem, recipe: Recipe, given: Sequence[Tensor | None]):
@@ -233,6 +250,7 @@ KINDS = {
     "quantized": random_quantized_product,
     "convolutions": random_convolution,
     "attentions": random_attention,
+    "gradients": random_attention_backward,
 }
 
 

@@ -6,42 +6,10 @@
 
 #include "attention/exponentials.h"
 #include "attention/plan.h"
+#include "attention/tiles.h"
 #include "matmul/packing.h"
 
 namespace safe::tuned::attention {
-
-// Both products: `tile.right` holds one vector of each query for every term. Terms from `limit` on
-// are left out, since their weights are zero.
-struct QueryTiles : PlainTiles {
-  struct Tile : tuned::Tile {
-    int64_t term_step, limit;
-  };
-  static int64_t count_of(const Step& step, const Tile& tile) {
-    if (step.first + step.count * step.stride <= tile.limit) return step.count;
-    return step.first >= tile.limit ? 0 : lesser(step.count, divide_up(tile.limit - step.first, step.stride));
-  }
-  static float left_at(const Tile& tile, int64_t i, int64_t k) {
-    return tile.left[i * tile.left_line + k * tile.term_step];
-  }
-  static const float* right_at(const Tile& tile, int64_t j, int64_t k) {
-    return tile.right + k * tile.out_line + j * lanes;
-  }
-
-  template <int R, int W>
-  static SAFE_INLINE void add_terms(const Step& step, Tile& tile, Floats (&sums)[R][W]) {
-    const float* rows[R];
-    tile.point_at_rows(rows);
-    const int64_t stride = step.stride * W * lanes, leap = step.stride * tile.term_step;
-    const float* from = tile.right + step.first * W * lanes;
-    int64_t at = step.first * tile.term_step;
-    for (const float* const end = from + count_of(step, tile) * stride; from != end; from += stride, at += leap) {
-      Floats right[W];
-#pragma GCC unroll 4
-      for (int j = 0; j < W; ++j) right[j] = read_vector<Floats>(from + j * lanes);
-      SAFE_EACH_SUM accumulate<true>(sums[i][j], splat<lanes>(rows[i][at]), right[j]);
-    }
-  }
-};
 
 struct Flash : Blocks {
   const int64_t tiles_before_edge, tiles, parts;
@@ -109,10 +77,6 @@ class FlashHand {
     return job_.template operand<T>(index, steps, batch_, head, row);
   }
 
-  struct Rows {
-    const float* data;
-    int64_t line;
-  };
   // A block of keys or values. It is valid until the next is asked for.
   Rows as_floats(const T* from, int64_t line, int64_t count) const {
     if constexpr (!is_narrow) return {from, line};
@@ -125,17 +89,12 @@ class FlashHand {
       matmul::pack_by_turning(rows + at * line, line, count_ - at, length, to + at, pitch_);
   }
 
-  // Seven or eight rows are cut in halves, since a tile of two is slow.
-  static int64_t rows_of(int64_t left_over) {
-    return left_over == 7 || left_over == 8 ? 4 : lesser<int64_t>(tile_rows, left_over);
-  }
-
   void score(const Block& block, int64_t first_key, int64_t limit) {
     const Plan& plan = plan_;
     const int64_t head = head_ / plan.heads_per_key;
     const Rows keys = as_floats(operand(1, plan.key, head, first_key), plan.key.row, limit);
     const T* const values = operand(2, plan.value, head, first_key);
-    QueryTiles::Tile tile{{nullptr, keys.line, 0, queries_, 0, {}, nullptr, pitch_}, 1, plan.width};
+    StagedTiles::Tile tile{{nullptr, keys.line, 0, queries_, pitch_, {}, nullptr, pitch_}, 1, plan.width};
     for (int64_t key = 0; key < limit; key += tile.row_count) {
       tile.row_count = rows_of((key < block.key_edge ? lesser(block.key_edge, limit) : limit) - key);
       tile.left = keys.data + key * keys.line, tile.out = scores_ + key * pitch_;
@@ -145,7 +104,7 @@ class FlashHand {
           __builtin_prefetch(values + row * plan.value.row + at, 0, 2);
         }
       }
-      follow<QueryTiles>(block.of_scores(key), tile, vectors_);
+      follow<StagedTiles>(block.of_scores(key), tile, vectors_);
     }
   }
 
@@ -258,7 +217,7 @@ class FlashHand {
     }
     member_.doubts.look_at(left_out);
     const Rows seen = as_floats(values, plan.value.row, limit);
-    QueryTiles::Tile tile{{nullptr, 1, 0, scores_, 0, {}, nullptr, pitch_}, seen.line, limit};
+    StagedTiles::Tile tile{{nullptr, 1, 0, scores_, pitch_, {}, nullptr, pitch_}, seen.line, limit};
     for (int64_t at = 0; at < plan.width; at += tile.row_count) {
       const int64_t rows = tile.row_count = rows_of(plan.width - at);
       tile.left = seen.data + at, tile.out = sums_ + at * pitch_;
@@ -266,7 +225,7 @@ class FlashHand {
       // A row past the end must repeat the last in its bias too.
       for (int64_t row = rows; first_key && row < tile_rows && rows % 2; ++row)
         __builtin_memcpy(tile.out + row * pitch_, tile.out + (rows - 1) * pitch_, pitch_ * sizeof(float));
-      follow<QueryTiles>(order, tile, vectors_);
+      follow<StagedTiles>(order, tile, vectors_);
     }
   }
 

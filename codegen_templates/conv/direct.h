@@ -127,9 +127,7 @@ class DirectHand {
     for (int64_t start = top; start < bottom; start += band) {
       const int64_t end = lesser(start + band, bottom);
       for (int64_t row = start, rows; row < end; row += rows) {
-        // Seven or eight rows are cut in halves, since a tile of two is slow.
-        const bool halves = Tiles::most_rows > 1 && (end - row == 7 || end - row == 8);
-        rows = halves ? 4 : lesser<int64_t>(Tiles::most_rows, end - row);
+        rows = Tiles::most_rows > 1 ? rows_of(end - row) : 1;
         for (int64_t unit = first_unit_; unit < last_unit_; ++unit) run_rows(unit, row, rows);
       }
       for (int64_t unit = first_unit_; unit < last_unit_; ++unit) {

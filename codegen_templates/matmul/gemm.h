@@ -188,10 +188,7 @@ class GemmHand {
     tile.right_gap = panel_width * job.words;
     for (int64_t turn = 0, row = part.first_row; turn < row_tiles; ++turn) {
       const int64_t left_over = part.last_row - row;
-      // Seven or eight rows are cut in halves, since a tile of two is slow.
-      const int64_t rows = spreads ? divide_up(left_over, gap)
-                           : left_over == 7 || left_over == 8 ? 4
-                                                              : lesser<int64_t>(tile_rows, left_over);
+      const int64_t rows = spreads ? divide_up(left_over, gap) : rows_of(left_over);
       const T* const lines = job.left_at(part.matrix, row);
       point_at_left(tile, lines, rows, job.rows - row, gap);
       for (int64_t index = 0, vector = 0; vector < vectors; ++index) {

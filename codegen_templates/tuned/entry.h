@@ -11,7 +11,7 @@ enum Status : int {
   failed,    // there was no memory, or denormals are flushed
 };
 
-constexpr int most_operands = 4, most_results = 2;
+constexpr int most_operands = 7, most_results = 3;
 
 struct Call {
   const void* operands[most_operands];

@@ -11,6 +11,11 @@ constexpr int tile_width = tile_vectors * lanes;
 constexpr int square = lesser(lanes, 8);
 using SquareRow = Vec<float, square>;
 
+// The height of the next tile. Seven or eight rows are cut in halves, since a tile of two is slow.
+SAFE_INLINE int64_t rows_of(int64_t left_over) {
+  return left_over == 7 || left_over == 8 ? 4 : lesser<int64_t>(tile_rows, left_over);
+}
+
 template <class T>
 SAFE_INLINE float scalar_at(const T* from) {
   return broadcast<4>(from)[0];

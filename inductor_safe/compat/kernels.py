@@ -12,6 +12,9 @@ with required_of_torch():
     get_mkldnn_deterministic = torch._C._get_mkldnn_deterministic
     flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
     flash_attention_op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    flash_attention_backward_op = (
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    )
     int_mm, int_mm_op = torch._int_mm, torch.ops.aten._int_mm.default
     get_nnpack_enabled = torch._C._get_nnpack_enabled
     profiler_enabled = torch._C._autograd._profiler_enabled

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from inductor_safe.kernels.attention.backward import AttentionBackward
 from inductor_safe.kernels.attention.problem import Attention
 from inductor_safe.kernels.conv.problem import Convolution
 from inductor_safe.kernels.family import Problem
 from inductor_safe.kernels.matmul.problem import MatMul
 from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
 
-FAMILIES: tuple[type[Problem], ...] = (MatMul, WidenedMatMul, Int8MatMul, Convolution, Attention)
+FAMILIES: tuple[type[Problem], ...] = (
+    *(MatMul, WidenedMatMul, Int8MatMul),
+    *(Convolution, Attention, AttentionBackward),
+)

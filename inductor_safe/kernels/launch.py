@@ -19,7 +19,7 @@ from inductor_safe.kernels.plans import encode
 from inductor_safe.kernels.registry import MICROKERNELS
 
 # As in tuned/entry.h.
-_MOST_OPERANDS, _MOST_RESULTS, _FAILED = 4, 2, 2
+_MOST_OPERANDS, _MOST_RESULTS, _FAILED = 7, 3, 2
 _Call = ctypes.c_void_p * (_MOST_OPERANDS + _MOST_RESULTS + 3)
 
 

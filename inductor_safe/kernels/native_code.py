@@ -81,7 +81,7 @@ def start_building(family: str, dtype: torch.dtype) -> None:
 
 def sources_of(family: str, dtype: torch.dtype) -> list[Source]:
     """All that tuning a family's calls runs. Attention's orders are found with products."""
-    products = [family_source("matmul", torch.float32)] if family == "attention" else []
+    products = [family_source("matmul", torch.float32)] if "attention" in family else []
     return [family_source(family, dtype), *products, support_source()]
 
 

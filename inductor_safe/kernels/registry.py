@@ -148,6 +148,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2),
     Microkernel("flash_attention", "attention", "attention/flash.h", FLOATS, _X86, lambda *_: True),
     Microkernel("decode_attention", "attention", "attention/decode.h", _FLOAT32, _X86, _decodes),
+    Microkernel("flash_attention_backward", "attention_backward", "attention/backward.h", _FLOAT32, _X86, lambda *_: True),
 )}  # fmt: skip
 
 

@@ -29,6 +29,12 @@ class Options(NamedTuple):
     wants_logs: bool  # of each row's sum, which a backward pass needs
 
 
+def heads(x: Placement | None, rank: int = 4) -> dict[str, int]:
+    """The fields of a `Heads`."""
+    steps = (0, 0, 0, 0, *(x.steps if x else ()))[-rank:]
+    return dict(zip(("batch", "head", "row"), steps, strict=False))
+
+
 class Attention(Problem):
     """Its operands are the queries, the keys, the values and the mask."""
 
@@ -96,7 +102,7 @@ class Attention(Problem):
         return sizes, edges, is_single, has_mask
 
     def obstacle(self) -> str | None:
-        query, key, value, mask = self.operands
+        query, key, value, mask = self.operands[:4]
         assert query and key and value
         if any(
             len(x.sizes) != 4 or x.strides[3] != 1 or x.overlaps(2) for x in (query, key, value)
@@ -123,40 +129,39 @@ class Attention(Problem):
 
     def plan(self, recipe: Recipe, stage: Stage) -> bytes:
         order: AttentionOrder = stage.order
-        query, key, value, mask = self.operands
         out, logs = recipe.results[0], recipe.results[-1]
-        assert query and key and value
-
-        def heads(x: Placement | None, rank: int = 4) -> dict[str, int]:
-            steps = (0, 0, 0, 0, *(x.steps if x else ()))[-rank:]
-            return dict(zip(("batch", "head", "row"), steps, strict=False))
-
         before, after = (
-            b"".join(map(self._encoded, side, self.key_blocks))
+            b"".join(map(self.encoded_block, side, self.key_blocks))
             for side in (order.before_edge, order.after_edge)
         )
         return encode(
             "attention/plan.h",
             "Plan",
-            batch=query.sizes[0],
-            heads=query.sizes[1],
-            heads_per_key=query.sizes[1] // key.sizes[1],
-            queries=self.queries,
-            keys=self.keys,
-            width=self.width,
-            **{name: heads(x) for name, x in {"query": query, "key": key, "value": value}.items()},
-            mask=heads(mask),
+            **self.fields_of_both_passes(),
             out=heads(out),
             logs=heads(logs, len(logs.sizes)),
-            is_causal=self.options.is_causal,
-            scale_bits=struct.unpack("I", struct.pack("f", self.scale))[0],
             positive_zeros=recipe.positive_zeros,
             edge=self.queries - self.query_blocks[1] * (before != after),
             arithmetic=order.arithmetic._asdict(),
             block=before + after,
         )
 
-    def _encoded(self, block: Block, keys: int) -> bytes:
+    def fields_of_both_passes(self) -> dict[str, Any]:
+        batch, count = self.first.sizes[:2]
+        names = ("query", "key", "value", "mask")
+        return {
+            "batch": batch,
+            "heads": count,
+            "heads_per_key": count // self.second.sizes[1],
+            "queries": self.queries,
+            "keys": self.keys,
+            "width": self.width,
+            **dict(zip(names, map(heads, self.operands), strict=False)),
+            "is_causal": self.options.is_causal,
+            "scale_bits": struct.unpack("I", struct.pack("f", self.scale))[0],
+        }
+
+    def encoded_block(self, block: Block, keys: int) -> bytes:
         whole = keys // block.key_unit * block.key_unit
         orders = (block.scores, block.last_scores if whole < keys else block.scores)
         order = b"".join(steps.encoded(order, self.width) for order in orders)
@@ -181,8 +186,8 @@ class Attention(Problem):
         rounds = math.ceil(_ROWS_MET / rows)
         return 2 * rounds + 1 if self.first.dtype.itemsize == 2 else rounds
 
-    def describe(self, order: AttentionOrder) -> str:
+    def describe(self, order: Any) -> str:
         return order.before_edge[0].output.described(self.key_blocks[0])
 
-    def arithmetic(self, order: AttentionOrder) -> Hashable:
+    def arithmetic(self, order: Any) -> Hashable:
         return order.before_edge[0].scores.lanes, order.before_edge[0].output.fused

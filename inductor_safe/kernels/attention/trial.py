@@ -73,7 +73,7 @@ class AttentionTrial(Trial):
     def _fill(self, turn: int) -> None:
         """Each score is a sum's rounding errors, so any other order gives quite other weights."""
         problem = self.problem
-        query, key, value, mask = self._operands
+        query, key, value, mask = self._operands[:4]
         lines = functools.partial(order_probes.lines, torch.float32, even=True)
         growth = 2.0 ** round(math.log2(_ERRORS / problem.scale))
         order_probes.fill(query, lines(problem.width, turn, signed=True)[..., 0] * growth)
@@ -89,7 +89,7 @@ class AttentionTrial(Trial):
             map(Placement.of, self._expected[0] if self._expected else next(self._sampled())[1])
         )
 
-    def identify(self) -> AttentionOrder | None:
+    def identify(self) -> Any:
         problem = self.problem
         kinds = (problem.__class__, problem.options.__class__, problem.first.dtype)
         arithmetic = _arithmetic(*kinds, problem.settings)
