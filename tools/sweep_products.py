@@ -28,6 +28,7 @@ from inductor_safe.kernels.attention.problem import Attention, Options
 from inductor_safe.kernels.conv.problem import Convolution, Window
 from inductor_safe.kernels.family import Problem, Recipe, as_tuple
 from inductor_safe.kernels.launch import Runner
+from inductor_safe.kernels.matmul.int4 import Int4MatMul
 from inductor_safe.kernels.matmul.problem import MatMul
 from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
 from inductor_safe.kernels.placement import Placement
@@ -39,7 +40,7 @@ SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, -1e-30, 3e38, -6e4,
 # What each operand is filled with, one set after another.
 FILLINGS = (
     *(("plain",) * 3 + (mask,) for mask in ("plain", "masked")),
-    ("wide", "wide", "wide", "masked"),
+    *(("wide",) * 3 + (mask,) for mask in ("wide", "masked")),
     *[("spiky", "signs", "plain", "plain")] * 2,
     *(("rectified", weights, "plain", "plain") for weights in ("wide", "special")),
     ("zeros", "zeros", "zeros", "masked"),
@@ -96,7 +97,17 @@ def random_product(rng: random.Random) -> Problem:
     return _problem(rng, MatMul, (matrix(rows, terms), matrix(terms, columns), bias))
 
 
+def random_int4_product(rng: random.Random) -> Problem:
+    dtype, group = rng.choice(DTYPES[3:]), rng.choice((32, 64, 128, 256))
+    rows, groups, columns = _size(rng, 60), _size(rng, 1000 // group), 16 * _size(rng, 14)
+    shapes = ((rows, groups * group), (columns, groups * group // 2), (groups, columns, 2))
+    left, right, pairs = (Placement.of(torch.empty(shape, dtype=dtype)) for shape in shapes)
+    return _problem(rng, Int4MatMul, (left, right._replace(dtype=torch.uint8), None, pairs), group)
+
+
 def random_quantized_product(rng: random.Random) -> Problem:
+    if rng.random() < 0.25:
+        return random_int4_product(rng)
     while len((product := random_product(rng)).first.sizes) > 2 or 1 in product.second.sizes:
         pass
     left, right = (x._replace(dtype=torch.int8) for x in (product.first, product.second))
@@ -166,7 +177,9 @@ def _operand(placement: Placement | None, kind: str) -> Tensor | None:
         return None
     tensor = placement.empty()
     values = torch.randn(placement.span)
-    if placement.dtype == torch.int8:
+    if placement.dtype == torch.uint8:
+        values = torch.randint(256, values.shape)
+    elif placement.dtype == torch.int8:
         extremes = torch.tensor([-128, 127, 0])[torch.randint(3, values.shape)]
         values = torch.randint(-128, 128, values.shape) if kind in ("plain", "wide") else extremes
     elif kind == "wide":

@@ -117,15 +117,19 @@ struct Gemm : CutProduct<typename How::T, typename How::Out, typename How::Right
     group_width = divide_up(tiles, groups) * tile_width;
     this->cut(lesser(divide_up(this->fine_parts(), across), divide_up(rows, 4 * tile_rows)), across);
   }
+
+  void pack(int64_t matrix, int64_t column, int64_t count, float* panels) const {
+    How::pack_right(this->right_at(matrix, column), this->right_steps, count, this->terms, panels);
+  }
 };
 
-template <class How>
+template <class How, class Job = Gemm<How>>
 class GemmHand {
   using T = typename How::T;
   using Right = typename How::Right;
 
  public:
-  GemmHand(const Gemm<How>& job, Member& member)
+  GemmHand(const Job& job, Member& member)
       : job_(job),
         member_(member),
         is_fused_chain_(job.plan.order.is_fused_chain()),
@@ -152,8 +156,7 @@ class GemmHand {
     float* const room = room_.data + staged_floats_;
     const float* const panels = job_.packed ? job_.packed + group.first_column * job_.words : room;
     const auto pack = [&](int64_t first, int64_t count) {
-      if (job_.packed) return;
-      How::pack_right(from + first * job_.right_steps.line, job_.right_steps, count, job_.terms, room + first * job_.words);
+      if (!job_.packed) job_.pack(group.matrix, group.first_column + first, count, room + first * job_.words);
     };
     if (from == held_from_ && columns == held_columns_) return run_group(group, panels);
     held_from_ = from, held_columns_ = columns;
@@ -261,7 +264,7 @@ class GemmHand {
 
   static constexpr int64_t word_bytes = sizeof(T) * How::terms_in_word;
   static constexpr int64_t right_word_bytes = sizeof(Right) * How::terms_in_word;
-  const Gemm<How>& job_;
+  const Job& job_;
   Member& member_;
   const bool is_fused_chain_;
   const int64_t staged_floats_;
@@ -279,11 +282,8 @@ int run_gemm(const int64_t* plan, const Call* call, bool turned) {
 template <class How>
 int64_t pack_weights(const int64_t* plan, const Call* call, void* to) {
   const Gemm<How> job(plan, *call, false);
-  for (int64_t j = 0; to && j < job.columns; j += 16 * tile_width) {
-    How::pack_right(job.right_at(0, j), job.right_steps,
-                    lesser<int64_t>(16 * tile_width, job.columns - j), job.terms,
-                    static_cast<float*>(to) + j * job.words);
-  }
+  for (int64_t j = 0; to && j < job.columns; j += 16 * tile_width)
+    job.pack(0, j, lesser<int64_t>(16 * tile_width, job.columns - j), static_cast<float*>(to) + j * job.words);
   return round_up(job.columns, panel_width) * job.words * sizeof(float);
 }
 

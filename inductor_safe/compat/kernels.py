@@ -15,6 +15,7 @@ with required_of_torch():
     flash_attention_backward_op = (
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     )
+    int4_mm_op = torch.ops.aten._weight_int4pack_mm_for_cpu.default
     int_mm, int_mm_op = torch._int_mm, torch.ops.aten._int_mm.default
     get_nnpack_enabled = torch._C._get_nnpack_enabled
     profiler_enabled = torch._C._autograd._profiler_enabled

@@ -44,6 +44,11 @@ class Placement(NamedTuple):
         return self.nbytes > LARGE_BYTES
 
     @property
+    def is_contiguous(self) -> bool:
+        sizes = self.sizes
+        return all(sizes[d] == 1 or s == math.prod(sizes[d + 1 :]) for d, s in enumerate(self.strides))
+
+    @property
     def steps(self) -> tuple[int, ...]:
         """The strides, with 0 for a dimension that is one element long."""
         return tuple(s if n > 1 else 0 for n, s in zip(self.sizes, self.strides, strict=True))

@@ -142,6 +142,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm_int16_transposed", "int8", _INTEGERS, _INT8, _X86, _has_words_of(2), "pairs"),
     Microkernel("gemm_vnni", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
     Microkernel("gemm_vnni_transposed", "int8", _INTEGERS, _INT8, _VNNI, _has_words_of(4), "quads"),
+    Microkernel("gemm_int4", "int4", "matmul/int4.h", FLOATS, _X86, lambda *_: True),
     Microkernel("conv_direct", "conv", "conv/direct.h", FLOATS, _X86, lambda problem, _: problem.rows > 1),
     Microkernel("conv_sparse", "conv", "conv/sparse.h", _FLOAT32, _X86, _takes_channels_as_lanes),
     Microkernel("conv_sparse_packed", "conv", "conv/sparse.h", _FLOAT32, _X86, lambda problem, order: problem.is_frozen and _takes_channels_as_lanes(problem, order), packer="pack_filters", entry="conv_sparse"),
