@@ -26,6 +26,7 @@ from inductor_safe.kernels import native_code
 from inductor_safe.kernels.attention.backward import AttentionBackward
 from inductor_safe.kernels.attention.problem import Attention, Options
 from inductor_safe.kernels.conv.problem import Convolution, Window
+from inductor_safe.kernels.conv.transposed import InputGradient, TransposedConvolution
 from inductor_safe.kernels.family import Problem, Recipe, as_tuple
 from inductor_safe.kernels.launch import Runner
 from inductor_safe.kernels.matmul.int4 import Int4MatMul
@@ -141,6 +142,22 @@ def random_convolution(rng: random.Random) -> Problem:
     return _problem(
         rng, Convolution, (images, weights, bias), Window(stride, padding, dilation, groups)
     )
+
+
+def random_transposed_convolution(rng: random.Random) -> Problem:
+    """The transpose of a plain one, or the gradient of its images."""
+    while (plain := random_convolution(rng)).options.groups > 1 or plain.channels < 16:
+        pass
+    images, weights = (x._replace(dtype=torch.float32) for x in (plain.first, plain.second))
+    sizes = (images.sizes[0], plain.rows, *(axis.results for axis in plain.axes))
+    order = sorted(range(len(sizes)), key=images.strides.__getitem__)
+    results = _placed(rng, torch.float32, sizes, order, is_tidy=rng.random() < 0.7)
+    if rng.random() < 0.5:
+        return _problem(rng, InputGradient, (results, weights, None, images), plain.options)
+    window = plain.options._replace(output_padding=tuple(map(rng.randrange, plain.options.stride)))
+    bias = Placement(torch.float32, (plain.channels,), (1,)) if rng.random() < 0.6 else None
+    problem = _problem(rng, TransposedConvolution, (results, weights, bias), window)
+    return problem if all(x.results > 0 for x in problem.axes) else plain
 
 
 def random_attention(rng: random.Random) -> Problem:
@@ -262,6 +279,7 @@ KINDS = {
     "products": random_product,
     "quantized": random_quantized_product,
     "convolutions": random_convolution,
+    "transposed": random_transposed_convolution,
     "attentions": random_attention,
     "gradients": random_attention_backward,
 }

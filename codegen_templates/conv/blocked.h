@@ -38,7 +38,7 @@ struct Blocked {
 
   Blocked() = default;
   Blocked(const Plan& plan, const Block& largest) : height(plan.height), width(plan.width) {
-    if (height.taps == 1 && !height.padding)  // the rows between are never read
+    if (height.taps == 1 && height.stride > 1 && !height.padding)  // the rows between are never read
       height.image_step *= std::exchange(height.stride, 1), height.size = height.results;
     line = reach(width, largest.columns.count);
     image = line * reach(height, largest.rows.count);
@@ -51,18 +51,18 @@ struct Blocked {
   }
   int64_t vectors() const { return planes * plane; }
   int64_t of_tap(int64_t down, int64_t across) const {
-    return down * height.dilation * line + across * width.dilation;
+    return height.place_of(down) * line + width.place_of(across);
   }
   int64_t of_result(int64_t number, int64_t row, int64_t column) const {
     return number * image + row * height.stride * line + column * width.stride;
   }
 };
 
-// `count` pixels of a row, and `channels` channels of each.
+// `count` pixels of a row, and `channels` channels of each. Their copies lie `spread` apart.
 SAFE_INLINE void copy_pixels(const float* from, int64_t pixel_step, int64_t channel_step, int64_t count,
-                             int64_t channels, Floats* to, LaneBits* nonzeros) {
+                             int64_t channels, int64_t spread, Floats* to, LaneBits* nonzeros) {
   const auto put = [&](int64_t at, Floats value) SAFE_LAMBDA {
-    to[at] = value, nonzeros[at] = nonzero_lanes(value);
+    to[at * spread] = value, nonzeros[at * spread] = nonzero_lanes(value);
   };
   if (pixel_step != 1) {
     for (int64_t at = 0; at < count; ++at) put(at, load_spaced(from + at * pixel_step, channel_step, channels));
@@ -91,22 +91,25 @@ SAFE_INLINE void copy_pixels(const float* from, int64_t pixel_step, int64_t chan
   const int64_t left = block.columns.first * width.stride - width.padding;
   const int64_t rows = Blocked::reach(height, block.rows.count);
   const int64_t columns = Blocked::reach(width, block.columns.count);
-  const int64_t start = lesser(greater_of<int64_t>(-left, 0), columns);
-  const int64_t end = greater_of(lesser(width.size - left, columns), start);
-  const auto clear = [&](int64_t first, int64_t last) SAFE_LAMBDA {
-    for (; first < last; ++first) to[first] = Floats{}, nonzeros[first] = 0;
+  const auto pixels_before = [&](int64_t x) { return lesser(divide_up(greater_of<int64_t>(x, 0), width.spread), width.size); };
+  const int64_t first = pixels_before(left), count = pixels_before(left + columns) - first;
+  const int64_t start = first * width.spread - left;
+  const auto clear = [&](int64_t at, int64_t end) SAFE_LAMBDA {
+    for (; at < end; ++at) to[at] = Floats{}, nonzeros[at] = 0;
   };
   for (int64_t number = 0; number < block.images.count; ++number) {
     for (int64_t plane = 0; plane < blocked.planes; ++plane) {
       const float* const from = images + (block.images.first + number) * plan.image_step +
-                                plane * lanes * plan.image_channel_step + (left + start) * width.image_step;
+                                plane * lanes * plan.image_channel_step + first * width.image_step;
       for (int64_t row = 0, y = top; row < rows; ++row, ++y) {
         const int64_t at = plane * blocked.plane + number * blocked.image + row * blocked.line;
-        const int64_t count = y < 0 || y >= height.size ? 0 : end - start;
-        clear(at, at + start);
-        copy_pixels(from + y * height.image_step, width.image_step, plan.image_channel_step, count,
-                    plan.channels - plane * lanes, to + at + start, nonzeros + at + start);
-        clear(at + start + count, at + columns);
+        const int64_t line = height.spread == 1 ? y : y % height.spread ? -1 : y / height.spread;
+        const bool is_inside = count && line >= 0 && line < height.size;
+        if (is_inside && width.spread == 1) clear(at, at + start), clear(at + start + count, at + columns);
+        else clear(at, at + columns);
+        if (!is_inside) continue;
+        copy_pixels(from + line * height.image_step, width.image_step, plan.image_channel_step, count,
+                    plan.channels - plane * lanes, width.spread, to + at + start, nonzeros + at + start);
       }
     }
   }

@@ -67,9 +67,9 @@ struct Direct {
     first_pixel = is_flat ? plan.first_column : 0, pixels = is_flat ? plan.columns : area;
     cut();
     if (!terms) return;
-    list_terms(
-        plan, [&](int64_t deep, int64_t down, int64_t across) { return planes.place(plan, deep, down, across); },
-        [floats = planes.floats()](int64_t channel) { return channel * floats; }, terms.data);
+    const auto of_tap = [&](auto... tap) { return Term{int32_t(plan.weight_of(tap...)), int32_t(planes.place(plan, tap...))}; };
+    const Term step{int32_t(plan.weight_channel_step), int32_t(planes.floats())};
+    list_terms(plan, of_tap, [step](int32_t at) { return Term{at * step.weight, at * step.image}; }, terms.data);
   }
 
   bool doubts_plus_zero() const { return plan.doubts_plus_zero(bias); }
@@ -105,7 +105,7 @@ class DirectHand {
       : job_(job),
         plan_(job.plan),
         member_(member),
-        row_span_(weight_span(job.plan)),
+        row_span_(job.plan.row_span()),
         widened_floats_(sizeof(T) == 4 ? 0 : Tiles::most_rows * round_up(row_span_, lanes)),
         room_(widened_floats_ + job.units_at_once() * job.unit_floats()),
         copies_(most_copies(job.plan, job.planes)) {}
@@ -145,12 +145,6 @@ class DirectHand {
           group(index / uint32_t(plan.depth.results) % uint32_t(plan.groups)),
           image(index / uint32_t(plan.depth.results) / uint32_t(plan.groups)) {}
   };
-
-  static int64_t weight_span(const Plan& plan) {
-    const auto reach = [](const Axis& axis) { return (axis.taps - 1) * axis.weight_step; };
-    return 1 + (plan.channels - 1) * plan.weight_channel_step + reach(plan.depth) +
-           reach(plan.height) + reach(plan.width);
-  }
 
   float* planes_of(int64_t unit) const {
     return room_.data + widened_floats_ + (unit - first_unit_) * job_.unit_floats();

@@ -5,6 +5,8 @@
 
 namespace safe::tuned::conv {
 
+inline int64_t packed_floats(const Plan& plan) { return lanes + plan.terms() * panel_rows; }
+
 // A part is one block of pixels and one panel of rows. Those of one block follow one another.
 struct Sparse {
   // The copy of a block is to stay in a core's second cache.
@@ -18,7 +20,7 @@ struct Sparse {
   };
 
   const Plan& plan;
-  const float *const images, *const weights, *const bias, *const packed;
+  const float *const images, *const weights, *const bias, *packed;
   float* const out;
   const int64_t shares, panels;
   int64_t image_parts = 1, row_parts = 1, column_parts = 1, parts;
@@ -41,8 +43,12 @@ struct Sparse {
         passes(plan.order.step_count + plan.terms() / most_pass_terms) {
     cut();
     if (!terms || !passes) return;
-    const auto of_tap = [&](int64_t, int64_t down, int64_t across) { return blocked.of_tap(down, across) * lanes; };
-    const auto of_channel = [plane = blocked.plane * lanes](uint64_t at) { return at / lanes * plane + at % lanes; };
+    const auto of_tap = [&](int64_t, int64_t down, int64_t across) {
+      return Term{packed_place(plan, 0, down, across), int32_t(blocked.of_tap(down, across) * lanes)};
+    };
+    const auto of_channel = [step = packed_place(plan, 1, 0, 0), plane = blocked.plane * lanes](uint32_t at) {
+      return Term{int32_t(at * step), int32_t(at / lanes * plane + at % lanes)};
+    };
     list_terms(plan, of_tap, of_channel, terms.data);
     list_passes();
   }
@@ -141,12 +147,21 @@ class SparseHand {
   }
 
  private:
+  // Where an image is spread, pixels that lie as far apart meet its zeros at the same taps.
   void place_tiles() {
+    const int64_t rows = block_.rows.count, columns = block_.columns.count;
+    const int64_t down = plan_.height.spread, across = plan_.width.spread;
     int32_t* next = places_;
-    for (int64_t number = 0; number < block_.images.count; ++number) {
-      for (int64_t row = 0; row < block_.rows.count; ++row) {
-        for (int64_t column = 0; column < block_.columns.count; ++column)
-          *next++ = job_.blocked.of_result(number, row, column);
+    for (int64_t top = 0; top < lesser(down, rows); ++top) {
+      for (int64_t left = 0; left < lesser(across, columns); ++left) {
+        for (int64_t number = 0; number < block_.images.count; ++number) {
+          for (int64_t row = top; row < rows; row += down) {
+            for (int64_t column = left; column < columns; column += across) {
+              turns_[(number * rows + row) * columns + column] = next - places_;
+              *next++ = job_.blocked.of_result(number, row, column);
+            }
+          }
+        }
       }
     }
     tiles_ = divide_up(block_.pixels(), tile_pixels);
@@ -177,19 +192,20 @@ class SparseHand {
     for (int64_t j = 0; job_.bias && j < rows; j += lanes)
       bias[j / lanes] = load_spaced(job_.bias + (plan_.first_row + row + j) * plan_.bias_step, plan_.bias_step, rows - j);
     tiles.bias = bias;
-    if (job_.packed) member_.doubts.look_at(read_vector<Floats>(job_.packed));
+    const float* const packed = job_.packed ? job_.packed + row / panel_rows * packed_floats(plan_) : nullptr;
+    if (packed) member_.doubts.look_at(read_vector<Floats>(packed));
     const float* const weights = job_.weights + row * plan_.weight_row_step;
     Range held{};
     for (int64_t pass = 0; pass < job_.pass_count; ++pass) {
       const auto& [step, wanted] = job_.passes.data[pass];
       const float* ahead;
-      if (job_.packed) {
-        tiles.panel = job_.packed + lanes + row * plan_.terms();
+      if (packed) {
+        tiles.panel = packed + lanes;
         ahead = tiles.panel + (step.first + step.count) * panel_rows;
       } else {
         if (wanted.count && (wanted.first < held.first || wanted.first + wanted.count > held.first + held.count)) {
           held = wanted;
-          member_.doubts.look_at(pack_panel(weights + held.first, plan_.weight_row_step, rows, held.count, room_.data));
+          member_.doubts.look_at(pack_panel(plan_, weights, rows, held, room_.data));
         }
         tiles.panel = room_.data - held.first * panel_rows;
         ahead = weights + rows * plan_.weight_row_step + step.first * panel_rows;
@@ -205,20 +221,21 @@ class SparseHand {
     const int64_t area = block_.area(), vectors = divide_up(rows, lanes);
     const int64_t pixel = block_.rows.first * plan_.width.results + block_.columns.first;
     float* const out = job_.out + (block_.images.first + number) * steps.batch + row * steps.row + pixel * steps.column;
+    const int32_t* const turns = turns_ + number * area;
     Doubts doubts = member_.doubts;
     for (int64_t j = 0; j < vectors; ++j) {
-      const Floats* const sums = sums_ + number * area * vectors + j;
+      const auto sum_at = [&](int64_t at) SAFE_LAMBDA { return sums_[turns[at] * vectors + j]; };
       const int64_t count = lesser<int64_t>(lanes, rows - j * lanes);
       float* const to = out + j * lanes * steps.row;
       for (int64_t at = 0; steps.column != 1 && at < area; ++at) {
-        doubts.look_at(sums[at * vectors], count);
-        store_spaced(to + at * steps.column, steps.row, sums[at * vectors], count);
+        doubts.look_at(sum_at(at), count);
+        store_spaced(to + at * steps.column, steps.row, sum_at(at), count);
       }
       for (int64_t at = 0; steps.column == 1 && at < area; at += lanes) {
         const int left = lesser<int64_t>(lanes, area - at);
         Floats square[lanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < lanes; ++i) square[i] = sums[(at + lesser(i, left - 1)) * vectors];
+        for (int i = 0; i < lanes; ++i) square[i] = sum_at(at + lesser(i, left - 1));
         transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < lanes; ++i) {
@@ -241,29 +258,37 @@ class SparseHand {
   Scratch<uint8_t, 0> lists_;
   Block block_;
   int64_t copied_ = -1, tiles_, pace_;
-  int32_t places_[most_block_pixels];
+  int32_t places_[most_block_pixels], turns_[most_block_pixels];  // the second is the way back
 };
 
-template <class T>
-int conv_sparse(const int64_t* plan, const Call* call) {
-  return run_parts<SparseHand>(Sparse(plan, *call), *call);
-}
-
-// The panels follow one vector, which has a NaN unless all weights are finite.
+// Returns the number of bytes. Each panel starts with the vector that `pack_panel` returned.
 template <class T>
 int64_t pack_filters(const int64_t* words, const Call* call, void* to) {
   const Plan& plan = *reinterpret_cast<const Plan*>(words);
-  const int64_t step = plan.weight_row_step, terms = plan.terms();
+  const int64_t step = plan.weight_row_step, panels = divide_up(plan.rows, panel_rows);
   const float* const weights = static_cast<const float*>(call->operands[1]) + plan.first_row * step;
-  if (float* const packed = static_cast<float*>(to)) {
-    Floats nans{};
-    for (int64_t row = 0; row < plan.rows; row += panel_rows) {
+  const auto pack = [&](int64_t first, int64_t last) {
+    for (int64_t panel = first, row = first * panel_rows; panel < last; ++panel, row += panel_rows) {
+      float* const own = static_cast<float*>(to) + panel * packed_floats(plan);
       const int64_t rows = lesser<int64_t>(panel_rows, plan.rows - row);
-      nans += pack_panel(weights + row * step, step, rows, terms, packed + lanes + row * terms);
+      write_vector(own, pack_panel(plan, weights + row * step, rows, {0, plan.terms()}, own + lanes));
     }
-    write_vector(packed, nans);
-  }
-  return (lanes + round_up(plan.rows, panel_rows) * terms) * sizeof(float);
+    return true;
+  };
+  if (to && !in_shares(panels, divide_up(panels, thread_count()), pack)) pack(0, panels);
+  return panels * packed_floats(plan) * sizeof(float);
+}
+
+template <class T>
+int conv_sparse(const int64_t* plan, const Call* call) {
+  Sparse job(plan, *call);
+  // A few blocks each pack the weights as they go, in the first cache. Many share one copy.
+  if (job.packed || job.parts <= 3 * job.panels) return run_parts<SparseHand>(job, *call);
+  const Scratch<char, 0> packed(pack_filters<T>(plan, call, nullptr));
+  if (!packed) return failed;
+  pack_filters<T>(plan, call, packed.data);
+  job.packed = reinterpret_cast<const float*>(packed.data), job.most_packed = 0;
+  return run_parts<SparseHand>(job, *call);
 }
 
 }  // namespace safe::tuned::conv

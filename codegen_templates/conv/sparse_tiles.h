@@ -18,12 +18,27 @@ constexpr int64_t most_pass_terms = 144, most_block_pixels = 228;
 // The running sums of a block are a stack of such levels, each pixel by pixel.
 constexpr int64_t level_vectors = (most_block_pixels + 1) * panel_vectors;
 
-// Packs some of the weights of a panel's rows, in the turn in which they lie. Returns ones if they
-// are all finite, and else a NaN among them.
-[[gnu::noinline]] inline Floats pack_panel(const float* from, int64_t row_step, int64_t rows,
-                                           int64_t terms, float* to) {
-  for (int64_t j = 0; j < rows; j += lanes)
-    matmul::pack_by_turning(from + j * row_step, row_step, rows - j, terms, to + j, panel_rows);
+// A row's weights are packed in the turn in which they lie, or by channels if there are gaps.
+inline int32_t packed_place(const Plan& plan, int64_t channel, int64_t down, int64_t across) {
+  if (plan.row_span() == plan.terms()) return channel * plan.weight_channel_step + plan.weight_of(0, down, across);
+  return (channel * plan.height.taps + down) * plan.width.taps + across;
+}
+
+// Packs some of the weights of a panel's rows. Returns ones if they are all finite, and else a NaN
+// among them.
+[[gnu::noinline]] inline Floats pack_panel(const Plan& plan, const float* from, int64_t rows, Range some, float* to) {
+  const int64_t step = plan.weight_row_step, terms = some.count;
+  if (plan.row_span() == plan.terms()) {
+    for (int64_t j = 0; j < rows; j += lanes)
+      matmul::pack_by_turning(from + j * step + some.first, step, rows - j, terms, to + j, panel_rows);
+  } else {
+    for (uint32_t k = 0, taps = plan.taps(), across = plan.width.taps; k < terms; ++k) {
+      const uint32_t term = some.first + k, tap = term % taps;
+      const float* const weights = from + term / taps * plan.weight_channel_step + plan.weight_of(0, tap / across, tap % across);
+      for (int64_t j = 0; j < rows; j += lanes)
+        write_vector(to + k * panel_rows + j, load_spaced(weights + j * step, step, rows - j));
+    }
+  }
   Floats nans[panel_vectors] = {};
   for (int64_t k = 0; k < terms; ++k, to += panel_rows) {
 #pragma GCC unroll 4

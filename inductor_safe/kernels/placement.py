@@ -46,7 +46,9 @@ class Placement(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         sizes = self.sizes
-        return all(sizes[d] == 1 or s == math.prod(sizes[d + 1 :]) for d, s in enumerate(self.strides))
+        return all(
+            sizes[d] == 1 or s == math.prod(sizes[d + 1 :]) for d, s in enumerate(self.strides)
+        )
 
     @property
     def steps(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from inductor_safe.ir.dtypes import CPP_TYPES
 from inductor_safe.kernels import native_code
-from inductor_safe.kernels.family import Operands, Problem, Recipe, Stage, Trial
+from inductor_safe.kernels.family import Operands, Problem, Recipe, Stage, Trial, as_tuple
 from inductor_safe.kernels.launch import Runner
 from inductor_safe.kernels.orders import steps
 from inductor_safe.kernels.orders.candidates import candidates, with_each_bias
@@ -90,6 +90,10 @@ class SumsOfProducts(Problem):
         rows, columns = (min(8, 1 << n.bit_length() - 1) for n in (self.rows, self.columns))
         return Rectangle(0, rows, 0, columns)
 
+    def candidates(self) -> Iterator[Order]:
+        is_float32 = self.first.dtype == torch.float32
+        return candidates(self.terms, self.taps, self.settings.threads, is_float32)
+
     @abc.abstractmethod
     def probes(self, piece: int) -> Iterator[Operands]:
         """Ever new operands that tell orders apart. Each overwrites the one before."""
@@ -121,6 +125,9 @@ class SumsOfProducts(Problem):
     def trial(self, known_orders: list[Order]) -> Trial:
         return SumsTrial(self, known_orders)
 
+    def result_of(self, operands: Operands) -> Tensor:
+        return as_tuple(self.reference(self.options, *operands))[0]
+
     def describe(self, order: Order) -> str:
         return order.described(self.terms)
 
@@ -144,7 +151,7 @@ class SumsTrial(Trial):
         for turn, operands in enumerate(itertools.islice(problem.probes(piece), count)):
             expected = self._expected.get((piece, turn))
             if expected is None:
-                expected = problem.reference(problem.options, *operands)
+                expected = problem.result_of(operands)
                 self._results = (Placement.of(expected),)
                 is_first = turn == 0 == piece and not self._results[0].is_large
                 if is_first or expected.nbytes <= _MOST_KEPT_BYTES:
@@ -172,9 +179,7 @@ class SumsTrial(Trial):
     def _search(self, region: Rectangle, piece: int) -> Order | None:
         problem, has_bias = self.problem, self.problem.operands[2] is not None
         witnesses = _Witnesses(problem, region, self._samples(piece, _LINES_MET))
-        is_float32 = problem.first.dtype == torch.float32
-        every = candidates(problem.terms, problem.taps, problem.settings.threads, is_float32)
-        for shape in itertools.chain(self._known.copy(), every):
+        for shape in itertools.chain(self._known.copy(), problem.candidates()):
             for order in with_each_bias(shape, has_bias):
                 if witnesses.follow(order):
                     others = (known for known in self._known if known != shape)
@@ -236,7 +241,7 @@ class SumsTrial(Trial):
         for tensor in (operands[problem.signed_operand], operands[2]):
             if tensor is not None:
                 unexpanded(tensor).fill_(-0.0)
-        return not problem.reference(problem.options, *operands).signbit().any()
+        return not problem.result_of(operands).signbit().any()
 
 
 class _Witnesses:
@@ -263,14 +268,16 @@ class _Witnesses:
         self._gives = native_code.support(f"gives<{CPP_TYPES[problem.first.dtype]}>", 6)
         self._in_turn = functools.cache(self._by_channels)
 
-    def _by_channels(self, at_once: int) -> list[Tensor]:
+    def _by_channels(self, at_once: int, reverses_taps: bool) -> list[Tensor]:
         taps = self._problem.taps
         terms = torch.arange(self._problem.terms, device="cpu")
-        turns = (terms // (at_once * taps) * taps + terms % taps).argsort(stable=True)
+        tap = taps - 1 - terms % taps if reverses_taps else terms % taps
+        turns = (terms // (at_once * taps) * taps + tap).argsort(stable=True)
         return [factor.t()[turns].contiguous() for factor in self._factors]
 
     def follow(self, order: Order) -> bool:
-        tensors = (*self._in_turn(order.channels_at_once), self._bias, self._expected)
+        factors = self._in_turn(order.channels_at_once, order.reverses_taps)
+        tensors = (*factors, self._bias, self._expected)
         words = steps.encoded(order, self._problem.terms)
         return bool(self._gives(words, *(x.data_ptr() for x in tensors), _WITNESSES))
 

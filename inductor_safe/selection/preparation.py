@@ -7,6 +7,7 @@ import operator
 from torch.fx import Graph
 
 from inductor_safe.selection import foreach, writes
+from inductor_safe.selection.input_gradients import split_input_gradients
 from inductor_safe.selection.tensors import Tensors
 from inductor_safe.selection.widening import widen_inside_products
 
@@ -26,4 +27,5 @@ def prepared(original: Graph, *, calls_sites: bool = True) -> Graph:
     writes.make_functional(graph, Tensors(graph))
     if calls_sites:
         widen_inside_products(graph)
+        split_input_gradients(graph)
     return graph

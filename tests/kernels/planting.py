@@ -5,7 +5,7 @@ import torch
 
 from inductor_safe.host.determinants import call_settings
 from inductor_safe.kernels.families import FAMILIES
-from inductor_safe.kernels.family import Recipe, Stage
+from inductor_safe.kernels.family import Recipe, Stage, as_tuple
 from inductor_safe.kernels.launch import Runner
 from inductor_safe.kernels.matmul.problem import MatMul
 from inductor_safe.kernels.placement import Placement
@@ -33,7 +33,8 @@ def recipe_for(problem, *stages):
     name = {"matmul": "gemm", "conv": "conv_direct"}.get(problem.family)
     stages = tuple(x if isinstance(x, Stage) else Stage(name, x) for x in stages)
     given = [x and x.empty().zero_() for x in problem.operands]
-    return Recipe((Placement.of(REFERENCES[type(problem)](problem.options, *given)),), stages)
+    results = as_tuple(REFERENCES[type(problem)](problem.options, *given))
+    return Recipe(tuple(map(Placement.of, results)), stages)
 
 
 def run(problem, operands, *stages):

@@ -222,9 +222,10 @@ def test_attention_in_another_order_or_arithmetic_is_refused(dtype):
 
 def test_a_slice_of_the_sweep(capsys):
     counts = ["--products", "25", "--convolutions", "10", "--attentions", "8", "--quantized", "8"]
+    counts += ["--transposed", "8", "--gradients", "8"]
     assert sweep_products.main([*counts, "--threads", "1", "2", "5"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert "gemm" in lines[0] and "gemm" in lines[1] and "conv_direct" in lines[2]
+    assert "gemm" in lines[0] and "gemm" in lines[1] and "conv_" in lines[2]
 
 
 def test_the_sweep_reports_a_fault(monkeypatch):

@@ -21,6 +21,7 @@ from inductor_safe.tensors.bits import same_bits
 from tests.fusing import threads
 from tests.kernels.planting import TERMS, linear, needs_avx2, problem_of, run
 from tests.kernels.test_sparse_convolutions import check_sparse_convolutions
+from tests.kernels.test_transposed_convolutions import check_transposed_convolutions
 from tests.test_docs import ROOT, blocks
 from tools.sweep_products import operands
 
@@ -193,6 +194,7 @@ def test_the_logic_of_avx2(monkeypatch, request):
     assert check_fused_chains()
     check_convolutions()
     check_sparse_convolutions()
+    check_transposed_convolutions()
 
 
 @pytest.mark.quick

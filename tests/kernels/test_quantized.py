@@ -1,10 +1,13 @@
-"""Products with int8 weights."""
+"""Products with int8 and int4 weights."""
+
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from inductor_safe.kernels.family import Stage
+from inductor_safe.kernels.matmul.int4 import Int4MatMul, Int4Order
 from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
 from inductor_safe.kernels.orders.order import Order
 from inductor_safe.kernels.registry import microkernels
@@ -95,3 +98,39 @@ def test_weights_are_converted_first_if_they_change_or_are_used_again():
     with counting_calls() as calls:
         run(x, weights.clone(), weights)
     assert [name.split("_")[0] for name in calls.ours] == ["matmul"] * 2
+
+
+def int4(dtype, rows, columns, terms=192, group=32):
+    left, pairs = torch.randn(rows, terms), torch.randn(terms // group, columns, 2)
+    weights = torch.randint(256, (columns, terms // 2), dtype=torch.uint8)
+    return left.to(dtype), weights, None, pairs.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_way_to_read_and_add_int4_weights_is_told_from_the_others(monkeypatch, dtype):
+    problem = problem_of(Int4MatMul, *int4(dtype, 1, 80), options=32)
+    for order in itertools.starmap(Int4Order, itertools.product((32, 64), *[(False, True)] * 2)):
+        plant_eager(monkeypatch, Int4MatMul, lambda _, order=order: [Stage("gemm_int4", order)])
+        assert problem.trial([]).identify() == order
+
+
+@ENGINES
+@pytest.mark.usefixtures("tuned")
+def test_int4_weights_run_while_sizes_change(engine, monkeypatch):
+    never_wait(monkeypatch)
+    layers = [int4(dtype, 1, 272, 512, 128) for dtype in DTYPES]
+
+    def fn(x):
+        product = torch.ops.aten._weight_int4pack_mm_for_cpu
+        return [product(x.to(pairs.dtype), weights, 128, pairs) for _, weights, _, pairs in layers]
+
+    run = compiled(fn, dynamic=True, engine=engine)
+    for rows in (3, 14):
+        x = torch.randn(rows, 512)
+        for _ in range(2):
+            assert not check(run, fn, x)[1]
+        with counting_calls() as calls:
+            run(x)
+        assert [name.split("_")[0] for name in calls.ours] == ["int4"] * 3
+    layers[0][3][1, 5, 0] = torch.inf
+    assert len(check(run, fn, x)[1]) == 1

@@ -80,7 +80,7 @@ class AttentionBackward(Attention):
 
     @property
     def blocks(self) -> list[tuple[int, int]]:
-        """The lengths of ATen's first and last block of queries, with its first and last of keys."""
+        """The lengths of the first and last block of queries, with the first and last of keys."""
         keys = (min(self.keys, KEY_BLOCK), (self.keys - 1) % KEY_BLOCK + 1)
         return list(itertools.product(self.query_blocks, keys))
 
@@ -169,10 +169,12 @@ class _BackwardTrial(AttentionTrial):
             # An underflow in a chain that starts from the gradient so far could leave a -0.
             if not block or not order or any(map(_fuses_into_bias, (order, block.output))):
                 return None
-            return Products(block, order, tuple(map(_what_is_scaled, (scores, of_queries, of_keys))))
+            return Products(
+                block, order, tuple(map(_what_is_scaled, (scores, of_queries, of_keys)))
+            )
 
     def confirm(self, microkernel: Microkernel, order: Any, *, mend: bool) -> Recipe | None:
-        """Where a power of two is multiplied in shows only in denormals, so another is tried too."""
+        """Only denormals show where a power of two comes in, so another scale is tried too."""
         problem = self.problem
         if problem.scale != 1 and math.frexp(problem.scale)[0] == 0.5:
             options = problem.options._replace(scale=problem.scale * _ODD_FACTOR)

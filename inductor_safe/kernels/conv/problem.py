@@ -1,12 +1,12 @@
-"""The family of `convolution`, with one to three axes. Transposed ones stay ATen's."""
+"""The family of `convolution`, with one to three axes."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.fx import Node
 from inductor_safe.kernels.family import Match, Operands, Recipe, Stage, layouts, octave
 from inductor_safe.kernels.orders import order_probes, steps
 from inductor_safe.kernels.orders.order import Order
-from inductor_safe.kernels.placement import PIECES
+from inductor_safe.kernels.placement import PIECES, Placement
 from inductor_safe.kernels.plans import encode
 from inductor_safe.kernels.registry import MICROKERNELS, Microkernel
 from inductor_safe.kernels.sums import Rectangle, SumsOfProducts
@@ -30,6 +30,18 @@ class Window(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    output_padding: tuple[int, ...] = ()  # only a transposed one has any
+
+
+def window_of(images: Node, weights: Node, args: Sequence[Any]) -> Window | None:
+    """`args` are those of `convolution` from the stride on."""
+    stride, padding, dilation, _, output_padding, groups = args
+    steps, rank = (stride, padding, dilation, output_padding), weights.meta["val"].dim() - 2
+    is_known = all(isinstance(x, int) for x in itertools.chain([groups], *steps))
+    if not is_known or images.meta["val"].dim() != rank + 2:
+        return None
+    stride, padding, dilation, more = (tuple(x) * (rank if len(x) == 1 else 1) for x in steps)
+    return Window(stride, padding, dilation, groups, more)
 
 
 class Axis(NamedTuple):
@@ -41,31 +53,35 @@ class Axis(NamedTuple):
     dilation: int = 1
     image_step: int = 0
     weight_step: int = 0
+    is_flipped: bool = False
+    spread: int = 1
 
     @property
     def is_pointwise(self) -> bool:
-        return self.taps == self.stride == 1 and not self.padding
+        is_plain = self.taps == self.stride == self.spread == 1 and not self.padding
+        return is_plain and self.size == self.results
+
+    def reads(self, pixel: Tensor, tap: Tensor) -> tuple[Tensor, Tensor]:
+        """The place in the image, and whether there is one."""
+        turn = self.taps - 1 - tap if self.is_flipped else tap
+        place = pixel * self.stride + turn * self.dilation - self.padding
+        nearest = (place // self.spread).clamp(0, self.size - 1)
+        return nearest, nearest * self.spread == place
 
 
 class Convolution(SumsOfProducts):
     """Its operands are the images, the weights and the bias. A row is an output channel."""
 
     family, weights = "conv", 1
+    is_transposed: ClassVar[bool] = False
 
     @classmethod
     def match(cls, node: Node) -> Match | None:
         args: Any = node.args
-        if node.target is not torch.ops.aten.convolution.default or len(args) != 9:
+        if node.target is not torch.ops.aten.convolution.default or len(args) != 9 or args[6]:
             return None
-        images, weights, bias, *steps, is_transposed, _, groups = args
-        numbers = [groups, *(number for step in steps for number in step)]
-        rank = weights.meta["val"].dim() - 2
-        if is_transposed or not all(isinstance(number, int) for number in numbers):
-            return None
-        if images.meta["val"].dim() != rank + 2:
-            return None
-        stride, padding, dilation = (tuple(x) * (rank if len(x) == 1 else 1) for x in steps)
-        return Match((images, weights, bias), Window(stride, padding, dilation, groups))
+        window = window_of(args[0], args[1], args[3:])
+        return window and Match(args[:3], window._replace(output_padding=()))
 
     @staticmethod
     def reference(options: Window, *operands: Any) -> Tensor:
@@ -83,9 +99,19 @@ class Convolution(SumsOfProducts):
             axes.append(Axis(size, results, taps, stride, padding, dilation, *places))
         return axes
 
+    @staticmethod
+    def by_rows(weights: Tensor) -> Tensor:
+        """A view that has the output channels first."""
+        return weights
+
+    @property
+    def filters(self) -> Placement:
+        """Of that view."""
+        return self.second
+
     @property
     def rows(self) -> int:
-        return self.second.sizes[0] // self.options.groups
+        return self.filters.sizes[0] // self.options.groups
 
     @property
     def columns(self) -> int:
@@ -93,7 +119,7 @@ class Convolution(SumsOfProducts):
 
     @property
     def channels(self) -> int:
-        return self.second.sizes[1]
+        return self.filters.sizes[1]
 
     @property
     def taps(self) -> int:
@@ -105,14 +131,12 @@ class Convolution(SumsOfProducts):
 
     @property
     def fits_blocks(self) -> bool:
-        """Whether conv/blocked.h can copy the images, and each row of weights has no gaps."""
+        """Whether conv/sparse.h takes it, with copies of a bounded size."""
         if self.options.groups > 1 or len(self.axes) > 2 or self.rows < _FEWEST_LANES:
             return False
-        steps = zip(self.second.sizes[1:], self.second.steps[1:], strict=True)
-        has_no_gaps = sum((size - 1) * step for size, step in steps) == self.terms - 1
         reach = math.prod((x.taps - 1) * x.dilation + _LEAST_SIDE * x.stride for x in self.axes)
         is_small = reach * max(self.channels, _FEWEST_LANES) <= _MOST_TERMS
-        return has_no_gaps and is_small and self.terms <= _MOST_TERMS_IN_A_PANEL
+        return is_small and self.terms <= _MOST_TERMS_IN_A_PANEL
 
     @property
     def work(self) -> int:
@@ -130,7 +154,7 @@ class Convolution(SumsOfProducts):
     @property
     def fewest_lines(self) -> int:
         pixels = self.first.sizes[0] * self.columns
-        return min(self.second.sizes[0], pixels, order_probes.SIGNED_LINES)
+        return min(self.filters.sizes[0], pixels, order_probes.SIGNED_LINES)
 
     @property
     def _hides_sums_of_taps(self) -> bool:
@@ -170,7 +194,7 @@ class Convolution(SumsOfProducts):
         return "its filter is too large" if self.terms > _MOST_TERMS else None
 
     def plan(self, recipe: Recipe, stage: Stage) -> bytes:
-        images, weights, bias, out = self.first, self.second, self.operands[2], recipe.results[0]
+        images, weights, bias, out = self.first, self.filters, self.operands[2], recipe.results[0]
         depth, height, width = [Axis(), Axis(), *self.axes][-3:]
         has_no_gaps = height.image_step == width.size * width.image_step
         if height.is_pointwise and width.is_pointwise and has_no_gaps:  # one long row is quicker
@@ -195,6 +219,7 @@ class Convolution(SumsOfProducts):
             bias_step=bias.strides[0] if bias else 0,
             out={"batch": out.strides[0], "row": out.strides[1], "column": pixel},
             channels_at_once=stage.order.channels_at_once,
+            reverses_taps=stage.order.reverses_taps,
             order=steps.encoded(stage.order, self.terms, "terms", recipe.positive_zeros),
         )
 
@@ -203,39 +228,40 @@ class Convolution(SumsOfProducts):
         images = self.first.zeros() if self.first.is_large else self.first.empty()
         weights, dtype = self.second.empty(), self.first.dtype
         own = images.tensor_split(PIECES)[piece] if self.is_in_pieces else images
-        own = own.unflatten(1, (self.options.groups, -1))
+        own, rows = own.unflatten(1, (self.options.groups, -1)), self.by_rows(weights)
+        others = [x and x.zeros() for x in self.operands[3:]]
         places = torch.arange(sum(own.shape) - self.channels, device="cpu")
         for turn in itertools.count():
             if turn % 2 and self._hides_sums_of_taps:
                 own.fill_(1 + turn % 64 / 64)
                 signed = order_probes.lines(dtype, self.terms, turn, signed=True, alone=True)
-                order_probes.repeat(weights, signed.view(-1, *weights.shape[1:]))
-                yield images, weights, order_probes.bias(self.operands[2], turn)
+                order_probes.repeat(rows, signed.view(-1, *rows.shape[1:]))
+                yield images, weights, order_probes.bias(self.operands[2], turn), *others
                 continue
             # A pixel's line follows the sum of its coordinates.
             plain = order_probes.lines(dtype, self.channels, turn, signed=False)[..., 0]
             table = plain[places % len(plain)].t().contiguous()
             own.copy_(table.as_strided(own.shape, (1, 1, len(places), *[1] * len(self.axes))))
             signed = order_probes.lines(dtype, self.channels, turn, signed=True, taps=self.taps)
-            order_probes.repeat(weights, signed.view(-1, *weights.shape[1:]))
-            yield images, weights, order_probes.bias(self.operands[2], turn)
+            order_probes.repeat(rows, signed.view(-1, *rows.shape[1:]))
+            yield images, weights, order_probes.bias(self.operands[2], turn), *others
 
     def matrices(self, out: Tensor) -> Tensor:
         return out.reshape(len(out), self.options.groups, self.rows, self.columns)
 
     def terms_at(self, operands: Operands, rows: Tensor, columns: Tensor) -> list[Tensor]:
-        images, weights, bias = operands
+        images, weights, bias = operands[:3]
         assert images is not None and weights is not None
         places, is_inside = [], torch.ones((), dtype=torch.bool, device="cpu")
         pixels = torch.unravel_index(columns, [axis.results for axis in self.axes])
         taps = torch.unravel_index(torch.arange(self.taps, device="cpu"), weights.shape[2:])
         for axis, pixel, tap in zip(self.axes, pixels, taps, strict=True):
-            place = pixel[:, None] * axis.stride + tap * axis.dilation - axis.padding
-            places.append(place.clamp(0, axis.size - 1))
-            is_inside = is_inside & (places[-1] == place)
+            place, is_there = axis.reads(pixel[:, None], tap)
+            places.append(place)
+            is_inside = is_inside & is_there
         channels = torch.arange(self.channels, device="cpu")[:, None]
         read = images[0][(channels, *(place[:, None] for place in places))] * is_inside[:, None]
-        terms = [weights[rows].flatten(1), read.flatten(1)]
+        terms = [self.by_rows(weights)[rows].flatten(1), read.flatten(1)]
         return terms if bias is None else [*terms, bias[rows]]
 
     def edge_kernel(self, region: Rectangle, order: Order) -> Microkernel | None:

@@ -80,7 +80,9 @@ class Int4MatMul(MatMul):
         sizes = ((rows, terms), (columns, terms // 2), (terms // self.options, columns, 2))
         if terms % self.options or columns % _FEWEST_COLUMNS:
             return "its sizes are not whole groups and vectors"
-        if not all(x.sizes == size and x.is_contiguous for x, size in zip(given, sizes, strict=True)):
+        if not all(
+            x.sizes == size and x.is_contiguous for x, size in zip(given, sizes, strict=True)
+        ):
             return "an operand is not laid out as ATen packs it"
         if any(x.is_large for x in given):
             return "probing it would take a second copy of a large operand"

@@ -32,7 +32,7 @@ def candidates(terms: int, taps: int, threads: int, is_float32: bool) -> Iterato
         if is_float32
         else (itertools.islice(swapped, 1), in_lanes, unfused, chains, swapped)
     )
-    return itertools.chain(_by_channels(terms, taps), *usual, pairs)
+    return itertools.chain(by_channels(terms, taps), *usual, pairs)
 
 
 def _uses_its_lanes(order: Order, terms: int) -> bool:
@@ -40,7 +40,7 @@ def _uses_its_lanes(order: Order, terms: int) -> bool:
     return order.rounds(terms) > 0 or is_narrow or order.tail == "lanes"
 
 
-def _by_channels(terms: int, taps: int) -> Iterator[Order]:
+def by_channels(terms: int, taps: int) -> Iterator[Order]:
     channels = terms // taps
     if 1 in (taps, channels):  # then it is a plain chain
         return

@@ -54,6 +54,7 @@ class Order:
     tail_fused: bool = True
     # A convolution takes this many channels at one tap, and then the next tap.
     channels_at_once: int = 1
+    reverses_taps: bool = False
     bias: Literal["none", "start", "first block", "end"] = "none"
     chained: int = 0  # this many bits at the start of `fold` are added lane by lane
     shares: int = 1  # this many threads each cut their share of the terms into blocks
@@ -84,4 +85,6 @@ class Order:
             parts.append(f"in {self.shares} shares")
         if self.channels_at_once > 1:
             parts.append(f"over {self.channels_at_once} channels at a time")
+        if self.reverses_taps:
+            parts.append("from the last tap to the first")
         return " ".join(parts)
