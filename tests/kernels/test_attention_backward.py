@@ -57,6 +57,12 @@ def test_another_order_in_any_block_is_refused():
         assert not trial.confirm(KERNEL, rival, mend=False), rival
 
 
+def test_the_rounding_of_a_dot_with_one_term_beyond_its_lanes_shows():
+    problem, _, order = backward(14, 40, width=17)
+    rival = order._replace(fuses_dot=not order.fuses_dot)
+    assert not problem.trial([]).confirm(KERNEL, rival, mend=False)
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_masked_keys_are_left_out_only_while_all_is_finite(is_causal):
     mask = torch.zeros(32, 96).masked_fill_(torch.arange(96) >= 40, -torch.inf)

@@ -22,12 +22,13 @@ from inductor_safe.kernels.family import Match, Recipe, Stage
 from inductor_safe.kernels.matmul.problem import MatMul
 from inductor_safe.kernels.orders import order_probes, steps
 from inductor_safe.kernels.orders.order import Order
-from inductor_safe.kernels.placement import Placement
+from inductor_safe.kernels.placement import Placement, unexpanded
 from inductor_safe.kernels.plans import encode
 from inductor_safe.kernels.registry import MICROKERNELS, Microkernel
 
 _HEADER = "attention/backward.h"
 _FEWEST_TERMS = 16  # ATen adds a dot product that is shorter than a vector in another way
+_PERIODS = (13, 31, 29, 7, 23, 19, 17)  # of each operand's rows
 _ODD_FACTOR = 0.7  # unlike a power of two, it shows where it is multiplied in
 
 
@@ -154,7 +155,7 @@ class _BackwardTrial(AttentionTrial):
         kernel = MICROKERNELS["flash_attention_backward"]
         dots = itertools.product((16, 8), (True, False))
         orders = (BackwardOrder(*dot, products) for dot in dots)  # type: ignore[arg-type]
-        confirm = functools.partial(super().confirm, kernel, mend=False)
+        confirm = functools.partial(self.confirm, kernel, mend=False)
         return next(filter(confirm, orders), None)
 
     def _products_of(self, lengths: tuple[int, int]) -> Products | None:
@@ -173,18 +174,34 @@ class _BackwardTrial(AttentionTrial):
                 block, order, tuple(map(_what_is_scaled, (scores, of_queries, of_keys)))
             )
 
+    @functools.cached_property
+    def _plain(self) -> AttentionTrial:
+        """Only denormals show where a power of two comes in, so this one has another scale."""
+        problem, scale = self.problem, self.problem.scale
+        if scale != 1 and math.frexp(scale)[0] == 0.5:
+            problem = replace(problem, options=problem.options._replace(scale=scale * _ODD_FACTOR))
+        return _PlainTrial(problem, self._known)
+
     def confirm(self, microkernel: Microkernel, order: Any, *, mend: bool) -> Recipe | None:
-        """Only denormals show where a power of two comes in, so another scale is tried too."""
-        problem = self.problem
-        if problem.scale != 1 and math.frexp(problem.scale)[0] == 0.5:
-            options = problem.options._replace(scale=problem.scale * _ODD_FACTOR)
-            odd = _BackwardTrial(replace(problem, options=options), self._known)
-            if not odd.confirm(microkernel, order, mend=mend):
-                return None
-        return super().confirm(microkernel, order, mend=mend)
+        recipe = super().confirm(microkernel, order, mend=mend)
+        return recipe if recipe and self._plain.confirm(microkernel, order, mend=mend) else None
 
     def has_positive_zeros(self) -> bool:
         return False
+
+
+class _PlainTrial(AttentionTrial):
+    """Terms that do not cancel show the rounding of one that has no pair."""
+
+    def _fill(self, turn: int) -> None:
+        source = torch.Generator().manual_seed(turn)
+        normal = functools.partial(torch.randn, generator=source, dtype=torch.float32, device="cpu")
+        *matrices, logs = self._operands
+        for matrix, period in zip((*matrices, logs[..., None]), _PERIODS, strict=True):
+            if matrix is not None:
+                order_probes.fill(matrix, normal(period, matrix.shape[-1]))
+        unexpanded(matrices[0]).div_(self.problem.scale * math.sqrt(self.problem.width))
+        self._filled_for = turn
 
 
 def _fuses_into_bias(order: Order) -> bool:
