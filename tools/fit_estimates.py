@@ -1,6 +1,6 @@
-"""Writes the tables of math/estimates.h, or compares the estimates with MKL on every input.
+"""Fits math/estimate_tables.h to MKL's results, or compares the stand-ins with it on every input.
 
-python -m tools.fit_estimates           # on a CPU that is not Intel's, whose MKL sets the margins
+python -m tools.fit_estimates           # on a CPU that is not Intel's, with the MKL to be matched
 python -m tools.fit_estimates --prove   # prints what forms/estimates.py is to list
 """
 
@@ -10,7 +10,7 @@ import argparse
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ Function = Callable[[Tensor], Tensor]
 PIECES, DEGREE, SAMPLES = 32, 7, 1 << 19
 # The largest error of a sample is not the largest of all.
 SAFETY = 1.15
-EXP_MARGIN = 0.085  # in units of the last place
+EXP_STEPS = 128
 
 
 def _float32(value: float) -> float:
@@ -70,20 +70,17 @@ def _margin(function: Function, row: Sequence[float], low: float, high: float) -
     return _float32(SAFETY * (ours + max(mkls, 0)) + 2**-33)
 
 
-def _literals(values: Iterable[float]) -> str:
-    return ", ".join(f"{value:.9g}" for value in values)
+def _struct(
+    name: str, constants: dict[str, float], rows: Sequence[Sequence[float]], kind: str = "float"
+) -> list[str]:
+    def literal(value: float) -> str:
+        return f"{value:.9g}" if kind == "float" else repr(value)
 
-
-def _struct(name: str, constants: dict[str, float], rows: Sequence[Sequence[float]]) -> list[str]:
-    return [
-        f"struct {name} {{",
-        *(f"  static constexpr float {key} = {value:.9g};" for key, value in constants.items()),
-        f"  static constexpr float rows[{len(rows)}][{len(rows[0])}] = {{",
-        *(f"    {{{_literals(row)}}}," for row in rows),
-        "  };",
-        "};",
-        "",
-    ]
+    lines = [f"struct {name} {{"]
+    lines += [f"  static constexpr {kind} {key} = {literal(v)};" for key, v in constants.items()]
+    lines += [f"  static constexpr {kind} rows[{len(rows)}][{len(rows[0])}] = {{"]
+    lines += [f"    {{{', '.join(map(literal, row))}}}," for row in rows]
+    return [*lines, "  };", "};", ""]
 
 
 def _pieces(name: str, function: Function, scale: float, limit: float) -> list[str]:
@@ -96,12 +93,66 @@ def _pieces(name: str, function: Function, scale: float, limit: float) -> list[s
     return _struct(name, {"scale": scale, "limit": limit}, rows)
 
 
-def _steps() -> list[str]:
-    step = math.log(2) / PIECES
-    head = round(step * 2**17) / 2**17  # its product with any count of steps is exact
-    constants = {"per_unit": 1 / step, "step": head, "step_tail": step - head}
-    rows = [_in_two(2 ** (k / PIECES)) for k in range(PIECES)]
-    return _struct("ExpSteps", constants | {"margin": EXP_MARGIN * 2**-23}, rows)
+def _split(step: float, bits: int) -> dict[str, float]:
+    """The head has so few bits that its product with any count of steps is exact."""
+    head = round(step * 2**bits) / 2**bits
+    return {"step": head, "step_tail": step - head}
+
+
+def _exp_steps() -> list[str]:
+    step, powers = math.log(2) / EXP_STEPS, (2 ** (k / EXP_STEPS) for k in range(EXP_STEPS))
+    heads_and_tails = list(zip(*map(_in_two, powers), strict=True))
+    return _struct("ExpSteps", {"per_unit": 1 / step, **_split(step, 17)}, heads_and_tails)
+
+
+def _floats(low: float, high: float, step: int) -> Tensor:
+    first, last = torch.tensor([low, high]).view(torch.int32).tolist()
+    return torch.arange(first, last, step, dtype=torch.int32).view(torch.float32)
+
+
+def _last_place(y: Tensor) -> Tensor:
+    return (torch.frexp(y).exponent - 24).double().exp2()
+
+
+def _solved(terms: Tensor, target: Tensor) -> Tensor:
+    return torch.linalg.lstsq(terms, target[:, None], driver="gelsd").solution[:, 0]
+
+
+def _ln_series() -> list[str]:
+    """Fits floats to what still differs from MKL's results, and fixes them one after another."""
+    x = _floats(0.6667, 1.3333, 1)
+    x = x[x != 1]
+    r, y, unit = x - 1, x.log(), _last_place(x.log())
+    scales = 3.0 ** torch.arange(2, 11, dtype=torch.float64)
+    terms = (3 * r.double()[:, None]) ** torch.arange(2, 11) / unit[:, None]
+    row = _solved(terms, (y.double() - r) / unit) * scales
+    for k, _ in itertools.product(range(len(row)), range(4)):
+        row, series = row.float().double(), torch.zeros_like(r)
+        for coefficient in row.tolist()[::-1]:
+            series = series * r + coefficient
+        if not (missed := y - (r + series * r * r)).any():
+            return _struct("LnSeries", _split(math.log(2), 16), [row.tolist()])
+        row[k:] += _solved(terms[:, k:], missed / unit) * scales[k:]
+        lost = (row[k] - row[k].float()) / scales[k]
+        row[k + 1 :] += _solved(terms[:, k + 1 :], terms[:, k] * lost) * scales[k + 1 :]
+    raise SystemExit("no polynomial gives this MKL's logarithms")
+
+
+def _sine_series() -> list[str]:
+    """Moves the polynomial until each of MKL's results is its nearest float."""
+    x = _floats(0.125, 1.57, 7)
+    unit = _last_place(x.sin())
+    terms = x.double()[:, None] ** torch.arange(3, 11, 2) / unit[:, None]
+    target = (x.sin().double() - x) / unit
+    row = _solved(terms, target)
+    for _ in range(100):
+        error = target - terms @ row
+        excess = error - error.clamp(-0.5, 0.5)
+        if excess.abs().max() < 2**-24:
+            constants = {"per_unit": 1 / math.pi, "step": math.pi, "step_tail": math.sin(math.pi)}
+            return _struct("SineSeries", constants, [row.tolist()], "double")
+        row += _solved(terms[excess != 0], excess[excess != 0])
+    raise SystemExit("no polynomial gives this MKL's sines")
 
 
 def write_tables() -> None:
@@ -110,7 +161,8 @@ def write_tables() -> None:
     lines += ["namespace safe::estimates {", ""]
     lines += _pieces("TanhPieces", torch.tanh, 1.5, 9.875)
     lines += _pieces("ErfPieces", torch.erf, 3.5, 4.25)
-    lines += [*_steps(), "}  // namespace safe::estimates", ""]
+    lines += [*_exp_steps(), *_ln_series(), *_sine_series()]
+    lines += ["}  // namespace safe::estimates", ""]
     (environment.templates_dir() / "math/estimate_tables.h").write_text("\n".join(lines))
 
 
@@ -121,6 +173,7 @@ def main() -> int:
         write_tables()
         return 0
     print(f"headers {estimates.headers_digest()}, {estimates.loaded_mkl()}")
+    print(f"roots {estimates.roots_checksum()}")
     counts = []
     for function in estimates.FUNCTIONS:
         gain = estimates.gain(function)

@@ -15,6 +15,7 @@
 #include "reduce/moments.h"
 #include "math/estimates.h"
 #include "math/onednn.h"
+#include "math/replicas.h"
 #include "runtime/runs.h"
 #include "reduce/variance.h"
 

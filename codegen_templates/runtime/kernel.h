@@ -6,6 +6,7 @@
 #include "reduce/moments.h"
 #include "math/estimates.h"
 #include "math/onednn.h"
+#include "math/replicas.h"
 #include "simd/transposed.h"
 #include "runtime/runs.h"
 #include "reduce/scans.h"

@@ -124,7 +124,7 @@ def _estimates(full: bool) -> str:
         why_not = estimates.prove(function)
         return f"eager's, since {why_not}" if why_not else status(function)
 
-    return "\n".join(f"{name.lower()} is {status(name)}" for name in estimates.FUNCTIONS)
+    return "\n".join(f"{estimates.op_name(name)} is {status(name)}" for name in estimates.FUNCTIONS)
 
 
 def _verdicts(full: bool) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Where the estimates of math/estimates.h may stand in for MKL's functions.
+"""Where the routines of math/estimates.h and math/replicas.h may stand in for MKL's.
 
 A sample cannot show that, so each is compared with MKL on all 2^32 inputs. No call waits for it:
 verdicts for known builds are listed here, and `inductor-safe doctor --full` finds others.
@@ -24,8 +24,8 @@ from inductor_safe.cache.files import read_sealed, write_sealed
 from inductor_safe.errors import InductorSafeError
 from inductor_safe.host import environment
 
-FUNCTIONS = ("Tanh", "Erf", "Exp")
-_HEADERS = ("math/estimates.h", "math/estimate_tables.h")
+FUNCTIONS = ("Tanh", "Erf", "Exp", "Ln", "Sqrt", "Sin", "Cos")
+_HEADERS = ("math/stand_ins.h", "math/estimates.h", "math/replicas.h", "math/estimate_tables.h")
 _INPUTS, _INPUTS_AT_ONCE = 2**32, 2**26
 # A stand-in has to be this many times as fast, since some values are slower than the timed ones.
 _LEAST_GAIN = 1.3
@@ -37,11 +37,12 @@ class Mkl(NamedTuple):
 
 
 # `python -m tools.fit_estimates --prove` prints these. They hold for one text of the headers.
-PROVEN_HEADERS = "28e4caad71922905"
-# This MKL's plain routines use no instruction whose result differs between CPUs.
+PROVEN_HEADERS = "a2820a901f344486"
 PROVEN = {Mkl("2024.2-Product Build 20240605", 0): FUNCTIONS}
-# With AVX2, a lookup in a table takes so long that only the slowest routine is worth replacing.
-_FASTER_WITH_AVX2 = ("Tanh",)
+# Of that MKL's plain routines, only the square root uses an instruction that differs between CPUs.
+PROVEN_ROOTS = 2550424076
+# With AVX2, its lookup in a table takes longer than MKL does.
+_SLOWER_WITH_AVX2: tuple[str, ...] = ("Erf",)
 
 
 @functools.cache
@@ -62,6 +63,19 @@ def headers_digest() -> str:
     return hashlib.sha256(texts).hexdigest()[:16]
 
 
+@functools.cache
+def roots_checksum() -> int:
+    """Tells kinds of CPU apart by their guesses at a reciprocal root, which show in MKL's roots."""
+    count, high_accuracy = 2**14, 0x140102
+    bits = (ctypes.c_uint32 * count)(*range(0x3F800000, 0x3F800000 + 1023 * count, 1023))
+    for first in range(0, count, 64):  # so few that MKL starts no threads
+        piece = ctypes.byref(bits, 4 * first)
+        environment.libtorch().vmsSqrt(
+            ctypes.c_int64(64), piece, piece, ctypes.c_int64(high_accuracy)
+        )
+    return functools.reduce(lambda total, root: (31 * total + root) % 2**32, bits, 0)
+
+
 def _verdict_file(function: str) -> Path:
     key = repr((function, loaded_mkl(), headers_digest(), environment.cpu()))
     return environment.cache_dir() / "proofs" / hashlib.sha256(key.encode()).hexdigest()[:32]
@@ -72,7 +86,8 @@ def stands_in(function: str) -> bool:
     if mkl is None or function not in FUNCTIONS:
         return False
     is_listed = headers_digest() == PROVEN_HEADERS and function in PROVEN.get(mkl, ())
-    if is_listed and (environment.register_bytes() == 64 or function in _FASTER_WITH_AVX2):
+    is_listed = is_listed and (function != "Sqrt" or roots_checksum() == PROVEN_ROOTS)
+    if is_listed and (environment.register_bytes() == 64 or function not in _SLOWER_WITH_AVX2):
         return True
     return read_sealed(_verdict_file(function)) is not None
 
@@ -81,7 +96,12 @@ def caller(function: str) -> str:
     """The C++ that is called in the place of `mkl_tile`."""
     mkl = loaded_mkl()
     assert mkl is not None
-    return f"estimates::StandIn<estimates::{function}>{{{json.dumps(mkl.version)}, {mkl.cpu_type}}}"
+    fields = [*mkl, roots_checksum()] if function == "Sqrt" else mkl
+    return f"estimates::StandIn<estimates::{function}>{{{', '.join(map(json.dumps, fields))}}}"
+
+
+def op_name(function: str) -> str:
+    return "log" if function == "Ln" else function.lower()
 
 
 def _built(function: str) -> tuple[Callable[..., int], Callable[..., None]]:
@@ -107,8 +127,9 @@ def differences(function: str, step: int = 1) -> int:
 def gain(function: str) -> float:
     """MKL's time over the estimate's, on so few ordinary values that ATen takes one thread."""
     x, out = torch.randn(2, 2048, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    x = x.abs() if function in ("Ln", "Sqrt") else x
     ours = functools.partial(_built(function)[1], x.data_ptr(), out.data_ptr())
-    eager = getattr(torch, function.lower())
+    eager = getattr(torch, op_name(function))
 
     def seconds(call: Callable[[], Any]) -> float:
         return min(timeit.repeat(call, number=20, repeat=50))

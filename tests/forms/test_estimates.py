@@ -28,14 +28,38 @@ def test_a_sample_of_all_inputs_has_mkls_bits(function):
 
 @is_listed
 def test_kernels_call_the_estimates_at_every_length(monkeypatch):
-    monkeypatch.setattr(estimates, "_FASTER_WITH_AVX2", estimates.FUNCTIONS)
-    program = Fused(lambda x: (x.tanh(), x.erf(), x.exp()), values(99), dynamic=True)
+    monkeypatch.setattr(estimates, "_SLOWER_WITH_AVX2", ())
+    used = [name for name in estimates.FUNCTIONS if estimates.stands_in(name)]
+    assert {*used, "Sqrt"} == set(estimates.FUNCTIONS)
+    ops = [getattr(torch, estimates.op_name(name)) for name in used]
+    program = Fused(lambda x: [op(x) for op in ops], values(99), dynamic=True)
     text = "".join(kernel.text for kernel in program.program.wrapper.kernels)
-    assert text.count("StandIn<") == 3
+    assert text.count("StandIn<") == len(used)
     for length in (2, 15, 16, 17, 1023, 1025, 70_001):
         program.check(hard(length))
         program.check(values(length))
     program.check(torch.tensor([0.0, -0.0] * 20))
+
+
+@is_listed
+def test_a_cpu_with_other_roots_is_left_to_mkl(monkeypatch):
+    monkeypatch.setattr(estimates, "roots_checksum", lambda: estimates.PROVEN_ROOTS + 1)
+    assert not estimates.stands_in("Sqrt")
+    assert estimates.stands_in("Ln")
+
+
+@is_listed
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_kernel_checks_the_roots_where_it_runs(monkeypatch, error):
+    """A stand-in that is given the name of another function shows whether it ran."""
+    fields = f'"{MKL.version}", {MKL.cpu_type}, {estimates.roots_checksum() + error}'
+    caller = f"estimates::StandIn<estimates::Ln>{{{fields}}}"
+    x = values(64).abs() + 1
+    Fused(lambda x: x.sqrt() + 1, x).check(x)  # the self-check sees the true one
+    monkeypatch.setattr(estimates, "stands_in", lambda _: True)
+    monkeypatch.setattr(estimates, "caller", lambda _: caller)
+    (result,) = Fused(lambda x: x.sqrt() + 1, x).program([x])
+    assert_same_bits(result, (x.sqrt() if error else x.log()) + 1)
 
 
 @is_listed
