@@ -20,7 +20,7 @@ from inductor_safe.host import environment
 
 Function = Callable[[Tensor], Tensor]
 
-PIECES, DEGREE, SAMPLES = 32, 7, 1 << 19
+PIECES, DEGREE, SAMPLES = 32, 5, 1 << 19
 # The largest error of a sample is not the largest of all.
 SAFETY = 1.15
 EXP_STEPS = 128
@@ -32,6 +32,10 @@ def _float32(value: float) -> float:
 
 def _in_two(value: float) -> list[float]:
     return [head := _float32(value), _float32(value - head)]
+
+
+def _last_place(y: Tensor) -> Tensor:
+    return (torch.frexp(y).exponent - 24).double().exp2()
 
 
 def _fitted(function: Function, low: float, high: float) -> list[float]:
@@ -51,7 +55,7 @@ def _fitted(function: Function, low: float, high: float) -> list[float]:
 
 
 def _margin(function: Function, row: Sequence[float], low: float, high: float) -> float:
-    """The error of the estimate, and MKL's beyond that of rounding, over the result's binade."""
+    """The error of the estimate, and MKL's beyond that of rounding, relative to the result."""
 
     def fma(a: Tensor | float, b: Tensor, c: Tensor | float) -> Tensor:
         return (a * b + c).float().double()
@@ -64,9 +68,8 @@ def _margin(function: Function, row: Sequence[float], low: float, high: float) -
         rest = fma(rest, offset, coefficient)
     tail = fma(rest, offset, fma(1, fma(slope, offset, value - head), value_tail))
     exact = function(x.double())
-    binade = (torch.frexp(exact).exponent - 1).double().exp2()
-    ours = ((head + tail - exact).abs() / binade).max().item()
-    mkls = ((function(x) - exact).abs() / binade).max().item() - 2**-24
+    ours = ((head + tail - exact).abs() / head).max().item()
+    mkls = (((function(x) - exact).abs() - _last_place(exact) / 2) / head).max().item()
     return _float32(SAFETY * (ours + max(mkls, 0)) + 2**-33)
 
 
@@ -108,10 +111,6 @@ def _exp_steps() -> list[str]:
 def _floats(low: float, high: float, step: int) -> Tensor:
     first, last = torch.tensor([low, high]).view(torch.int32).tolist()
     return torch.arange(first, last, step, dtype=torch.int32).view(torch.float32)
-
-
-def _last_place(y: Tensor) -> Tensor:
-    return (torch.frexp(y).exponent - 24).double().exp2()
 
 
 def _solved(terms: Tensor, target: Tensor) -> Tensor:

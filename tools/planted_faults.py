@@ -50,7 +50,7 @@ FAULTS = [
         ("a row of padding is not cleared", "conv/planes.h", "        clear_up_to(at);\n", "", "kernels/test_microkernels.py"),
         ("attention declines every call", "attention/flash.h", "is_odd ? splat<lanes>(infinity) : factor", "splat<lanes>(infinity)", "kernels/test_sites.py"),
         ("VNNI's offsets stay in the sums", "matmul/gemm_int8.h", "(Ints)sums[i][j] - total)", "(Ints)sums[i][j])", "kernels/test_quantized.py"),
-        ("an estimate's margin is too narrow", "math/estimates.h", "binade * row[margin]", "binade * row[margin] * 0.25f", "forms/test_estimates.py::test_a_sample_of_all_inputs_has_mkls_bits"),
+        ("an estimate's margin is too narrow", "math/estimates.h", "fma(head, row[margin], tail)", "fma(head, row[margin] * 0.25f, tail)", "forms/test_estimates.py::test_a_sample_of_all_inputs_has_mkls_bits"),
         ("a replica fuses a product that MKL rounds", "math/replicas.h", "series * r + LnSeries::rows[0][k]", "fma(series, r, all(LnSeries::rows[0][k]))", "forms/test_estimates.py::test_a_sample_of_all_inputs_has_mkls_bits"),
         ("the last epilogue is dropped", "tuned/team.h", "    run_epilogue(waiting_);\n", "", "kernels/test_sites.py"),
         ("a key forgets alignment", "tuned/call.h", " | uintptr_t(data) % 64;", ";", "kernels/test_sites.py::test_a_launch_holds_only_for_its_alignment_and_settings"),

@@ -58,12 +58,11 @@ struct Odd {
 #pragma GCC unroll 8
     for (int j = columns - 2; j >= slope_tail; --j) rest = fma(rest, offset, row[j]);
     const Floats lost = fma(row[slope], offset, row[value] - head) + row[value_tail];
-    const Floats binade = (Floats)((Ints)head & 0x7f800000);
     const Ints is_tiny = (Words<Floats>)magnitude - 1 < 0x12000000;  // but not zero
-    // MKL's result, unrounded, lies within the margin of `head + tail`.
-    const Floats tail = fma(rest, offset, lost), reach = binade * row[margin];
-    const Floats above = head + (tail + reach);
-    return {(Floats)((Ints)above ^ sign), (above != head + (tail - reach)) | is_tiny};
+    // MKL's result, unrounded, lies within `head * margin` of `head + tail`.
+    const Floats tail = fma(rest, offset, lost);
+    const Floats above = head + fma(head, row[margin], tail), below = head + fma(-head, row[margin], tail);
+    return {(Floats)((Ints)above ^ sign), (above != below) | is_tiny};
   }
 };
 

@@ -78,7 +78,7 @@ def test_a_lone_tanh_is_ours(engine):
 def test_only_a_comparison_without_a_difference_admits_an_estimate(monkeypatch, tmp_path):
     templates = shutil.copytree(environment.templates_dir(), tmp_path / "templates")
     header = templates / "math/estimates.h"
-    header.write_text(header.read_text().replace("binade * row[margin]", "Floats{}"))
+    header.write_text(header.read_text().replace("row[margin]", "Floats{}"))
     monkeypatch.setattr(environment, "templates_dir", lambda: templates)
     monkeypatch.setattr(environment, "cache_dir", lambda: tmp_path / "cache")
     monkeypatch.setattr(estimates, "headers_digest", estimates.headers_digest.__wrapped__)
