@@ -3,6 +3,7 @@
 #pragma once
 
 #include "simd/arithmetic.h"
+#include "simd/memory.h"
 
 namespace safe {
 
@@ -11,6 +12,12 @@ SAFE_INLINE V better(V a, V b) {
   if constexpr (std::is_arithmetic_v<V>) return (Largest ? a > b : a < b) ? a : b;
   else if constexpr (Largest) return larger_or_second(a, b);
   else return smaller_or_second(a, b);
+}
+
+template <class T>
+__attribute__((noinline)) bool any_nan(const T* x, int64_t count) {
+  while (count > 0 && x[count - 1] == x[count - 1]) --count;
+  return count > 0;
 }
 
 // NaN if there is one.
@@ -24,19 +31,52 @@ SAFE_INLINE T extreme_of(const T* x, int64_t count) {
     for (int64_t i = 0; i < count; ++i) best = better<Largest>(x[i], best), has_nan |= x[i] != x[i];
   } else {
     V even = read_vector<V>(x), odd = read_vector<V>(x + count - lanes);
-    auto nans = (even != even) | (odd != odd);
+    V sum = even + odd;  // finds a NaN in fewer steps than comparisons do
     for (int64_t i = lanes; i + lanes < count; i += 2 * lanes) {
       const V a = read_vector<V>(x + i), b = read_vector<V>(x + lesser(i + lanes, count - lanes));
       even = better<Largest>(a, even), odd = better<Largest>(b, odd);
-      nans |= (a != a) | (b != b);
+      sum += a + b;
     }
     const auto pick = [](auto a, auto b) SAFE_LAMBDA { return better<Largest>(a, b); };
     best = fold_halves(pick(even, odd), pick);
-    has_nan = any_lane(nans);
+    has_nan = any_lane(sum != sum) && any_nan(x, count);
   }
   if constexpr (std::is_floating_point_v<T>) return has_nan ? T(__builtin_nanf("")) : best;
   else return best;
 }
+
+// As many short rows as a vector has lanes. Their last steps are then a few on whole vectors.
+template <class T>
+struct ShortRows {
+  static constexpr int abreast = lanes_for<T>, longest = 256;
+  static constexpr int shortest = register_bytes > 16 ? 3 : abreast;  // where loads take a mask
+  using V = Vec<T, abreast>;
+
+  // Calls `step(values, first)` on vectors that cover a row, from the last to the first.
+  template <class Step>
+  SAFE_INLINE static void backwards(const T* x, int64_t length, Step step) {
+    if (length < abreast) {
+      const auto is_there = iota<Bits<V>>() < Lane<Bits<V>>(length);
+      return step(is_there ? load<abreast>(x, int(length)) : splat<abreast>(x[0]), 0);
+    }
+    for (int64_t i = length - abreast; i > 0; i -= abreast) step(read_vector<V>(x + i), i);
+    step(read_vector<V>(x), 0);
+  }
+
+  // False if there may be a NaN.
+  template <bool Largest>
+  SAFE_INLINE static bool extremes(V& results, const T* x, int64_t length) {
+    V bests[abreast], all{};
+#pragma GCC unroll 1
+    for (int row = 0; row < abreast; ++row, x += length) {
+      V best = splat<abreast>(x[0]), sum = -V{};
+      backwards(x, length, [&](V values, int64_t) SAFE_LAMBDA { best = better<Largest>(values, best), sum += values; });
+      bests[row] = best, all += sum;
+    }
+    results = fold_rows(bests, [](V a, V b) SAFE_LAMBDA { return better<Largest>(a, b); });
+    return !any_lane(all != all);
+  }
+};
 
 enum ZeroSigns { positive_zero = 1, negative_zero = 2, both_zeros = 3 };
 
@@ -58,7 +98,7 @@ __attribute__((noinline)) int zero_signs_of(const T* x, int64_t count) {
 
 // With SignMatters, an extreme of zero among zeros of both signs is left undecided.
 template <class T, bool Largest, bool SignMatters>
-class Extreme {
+class Extreme : public ShortRows<T> {
  public:
   T result = 0;
   bool undecided = false;
@@ -75,6 +115,13 @@ class Extreme {
     }
   }
 
+  SAFE_INLINE static bool of_rows(T* results, const T* x, int64_t length) {
+    typename Extreme::V bests;
+    if (!Extreme::template extremes<Largest>(bests, x, length)) return false;
+    write_vector(results, bests);
+    return !(SignMatters && any_lane(bests == 0));
+  }
+
   static Extreme of_threads(T* extremes, int64_t used, int64_t) {
     Extreme all(used);
     all.add(extremes, used);
@@ -88,7 +135,7 @@ class Extreme {
 
 // The first position of the extreme, or of a NaN.
 template <class T, bool Largest>
-struct ExtremePosition {
+struct ExtremePosition : ShortRows<T> {
   int64_t result = 0;
   static constexpr bool undecided = false;
 
@@ -102,6 +149,26 @@ struct ExtremePosition {
       if (any_lane((values == best) | (values != values))) break;
     }
     while (x[result] != best && x[result] == x[result]) ++result;
+  }
+
+  SAFE_INLINE static bool of_rows(int64_t* results, const T* x, int64_t length) {
+    using V = typename ExtremePosition::V;
+    using Places = Bits<V>;
+    constexpr int lanes = lanes_of<V>;
+    V bests;
+    if (!ExtremePosition::template extremes<Largest>(bests, x, length)) return false;
+    Places firsts[lanes];
+#pragma GCC unroll 1
+    for (int row = 0; row < lanes; ++row, x += length) {
+      Places found = Places{} + INT32_MAX;
+      ExtremePosition::backwards(x, length, [&](V values, int32_t first) SAFE_LAMBDA {
+        found = values == bests[row] ? iota<Places>() + first : found;
+      });
+      firsts[row] = found;
+    }
+    const Places places = fold_rows(firsts, [](Places a, Places b) SAFE_LAMBDA { return better<false>(a, b); });
+    write_vector(results, __builtin_convertvector(places, Vec<int64_t, lanes>));
+    return true;
   }
 };
 

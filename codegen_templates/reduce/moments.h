@@ -6,87 +6,117 @@
 
 namespace safe {
 
-template <class Stored, int Bytes, bool Fused, bool LooseChains>
+// Each step waits for the one before, so rows go abreast.
+template <class Stored, int Bytes, bool Fused, bool LooseChains, int Rows = 4>
 class RowMoments {
   using T = Held<Stored>;
   static constexpr int lanes = Bytes / sizeof(T), width = Bytes / sizeof(Stored);
   static constexpr int halves = width / lanes, chunk = 16;
   using V = Vec<T, lanes>;
+  using Across = Vec<T, Rows>;  // a lane for each row
 
   struct Partial {
     int64_t count;
-    V mean, squares;
+    V mean[Rows], squares[Rows];
   };
 
  public:
   SAFE_INLINE static void of_rows(T* means, T* variances, const T* x, int64_t rows, int64_t length) {
-    for (int64_t row = 0; row < rows; ++row) {
-      of_row(means[row], variances[row], x + row * length, length);
+    int64_t row = 0;
+    for (; row + Rows <= rows; row += Rows) abreast(means + row, variances + row, x + row * length, length);
+    if constexpr (Rows > 1) {
+      using Singly = RowMoments<Stored, Bytes, Fused, LooseChains, 1>;
+      Singly::of_rows(means + row, variances + row, x + row * length, rows - row, length);
     }
   }
 
  private:
+  template <class Step>
+  SAFE_INLINE static void each_row(Step step) {
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) step(row);
+  }
+
+  SAFE_INLINE static void clear(Partial& partial) {
+    partial.count = 0;
+    each_row([&](int row) SAFE_LAMBDA { partial.mean[row] = partial.squares[row] = V{}; });
+  }
+
   SAFE_INLINE static void merge(Partial& into, const Partial& other) {
     const int64_t count = into.count + other.count;
-    const V delta = other.mean - into.mean;
-    const V step = (count == 0 ? T(0) : T(other.count) / T(count)) * delta;
-    into.squares = multiply_add<Fused>(delta * T(into.count), step, into.squares + other.squares);
-    into.mean += step;
+    const T share = count == 0 ? T(0) : T(other.count) / T(count), before = into.count;
+    each_row([&](int row) SAFE_LAMBDA {
+      const V delta = other.mean[row] - into.mean[row], step = share * delta;
+      into.squares[row] = multiply_add<Fused>(delta * before, step, into.squares[row] + other.squares[row]);
+      into.mean[row] += step;
+    });
     into.count = count;
   }
 
-  SAFE_INLINE static void add_chunk(Partial& into, const T* x, int64_t vectors) {
+  SAFE_INLINE static void add_chunk(Partial& into, const T* x, int64_t vectors, int64_t length) {
     static constexpr T weights[chunk] = {
         T(1) / 1, T(1) / 2,  T(1) / 3,  T(1) / 4,  T(1) / 5,  T(1) / 6,  T(1) / 7,  T(1) / 8,
         T(1) / 9, T(1) / 10, T(1) / 11, T(1) / 12, T(1) / 13, T(1) / 14, T(1) / 15, T(1) / 16};
+#pragma GCC unroll 1
     for (int half = 0; half < halves; ++half) {
-      Partial part{vectors, {}, {}};
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < vectors; ++i) {
-        const V value = read_vector<V>(x + i * width + half * lanes);
-        const V delta = value - part.mean;
-        part.mean = multiply_add<Fused>(splat<lanes>(weights[i]), delta, part.mean);
-        part.squares = multiply_add<Fused>(delta, value - part.mean, part.squares);
+      Partial part;
+      clear(part);
+#pragma GCC unroll 1
+      for (; part.count < vectors; ++part.count) {
+        each_row([&](int row) SAFE_LAMBDA {
+          const V value = read_vector<V>(x + row * length + part.count * width + half * lanes);
+          const V delta = value - part.mean[row];
+          part.mean[row] = multiply_add<Fused>(splat<lanes>(weights[part.count]), delta, part.mean[row]);
+          part.squares[row] = multiply_add<Fused>(delta, value - part.mean[row], part.squares[row]);
+        });
       }
       merge(into, part);
     }
   }
 
-  SAFE_INLINE static Partial of_vectors(const T* x, int64_t vectors) {
+  // Leaves the result at the bottom of the stack.
+  SAFE_INLINE static void of_vectors(Partial* stack, const T* x, int64_t vectors, int64_t length) {
     const int64_t chunks = divide_up(vectors, chunk);
     const int depth = ceil_log2(chunks);
-    Partial stack[64];
-    for (int level = 0; level < depth; ++level) stack[level] = Partial{};
+#pragma GCC unroll 1
+    for (int level = 0; level < depth; ++level) clear(stack[level]);
+#pragma GCC unroll 1
     for (int64_t i = 0; i < chunks; ++i) {
-      add_chunk(stack[0], x + i * chunk * width, lesser<int64_t>(chunk, vectors - i * chunk));
+      add_chunk(stack[0], x + i * chunk * width, lesser<int64_t>(chunk, vectors - i * chunk), length);
+#pragma GCC unroll 1
       for (int level = 1; level < depth && (i + 1) % (int64_t{1} << level) == 0; ++level) {
         merge(stack[level], stack[level - 1]);
-        stack[level - 1] = Partial{};
+        clear(stack[level - 1]);
       }
     }
+#pragma GCC unroll 1
     for (int level = 1; level < depth; ++level) merge(stack[0], stack[level]);
-    return stack[0];
   }
 
-  SAFE_INLINE static void of_row(T& row_mean, T& variance, const T* x, int64_t length) {
+  SAFE_INLINE static void abreast(T* means, T* variances, const T* x, int64_t length) {
     const int64_t vectors = length / width, per_lane = vectors * halves;
-    const Partial body = of_vectors(x, vectors);
+    Partial stack[40];  // enough for any length that can be addressed
+    of_vectors(stack, x, vectors, length);
+    const Partial& body = stack[0];
     int64_t count = 0;
-    T mean = 0, squares = 0;
+    Across mean{}, squares{};
+#pragma GCC unroll 1
     for (int64_t i = vectors * width; i < length; ++i) {
-      const T delta = x[i] - mean;
+      const Across value = from_lanes<Across>([&](int row) SAFE_LAMBDA { return x[row * length + i]; });
+      const Across delta = value - mean;
       mean += delta / T(++count);
-      squares = multiply_add<Fused && !LooseChains>(delta, x[i] - mean, squares);
+      squares = multiply_add<Fused && !LooseChains>(delta, value - mean, squares);
     }
 #pragma GCC unroll 16
     for (int lane = 0; lane < lanes; ++lane, count += per_lane) {
       const T share = count + per_lane == 0 ? T(0) : T(per_lane) / T(count + per_lane);
-      const T delta = body.mean[lane] - mean;
-      mean = multiply_add<Fused>(share, delta, mean);
-      squares += multiply_add<Fused>(delta * delta * share, T(count), body.squares[lane]);
+      const Across delta = from_lanes<Across>([&](int row) SAFE_LAMBDA { return body.mean[row][lane]; }) - mean;
+      const Across own = from_lanes<Across>([&](int row) SAFE_LAMBDA { return body.squares[row][lane]; });
+      mean = multiply_add<Fused>(splat<Rows>(share), delta, mean);
+      squares += multiply_add<Fused>(delta * delta * share, splat<Rows>(T(count)), own);
     }
-    row_mean = mean;
-    variance = squares / T(length);
+    write_vector(means, mean);
+    write_vector(variances, squares / T(length));
   }
 };
 

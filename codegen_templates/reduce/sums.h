@@ -1,7 +1,8 @@
 // Sums of consecutive elements, each in the order of one of ATen's kernels.
 //
 // A reducer is made with the length of its row, is given the row through `add`, and then holds
-// `result`. T is the type that accumulates, and Bytes the width of ATen's vectors, not ours.
+// `result`. One that takes short rows `abreast` has `of_rows`, which may refuse them.
+// T is the type that accumulates, and Bytes the width of ATen's vectors, not ours.
 #pragma once
 
 #include "simd/arithmetic.h"
@@ -77,20 +78,30 @@ class CascadeSum {
 
   // As many rows as a vector has lanes, each long enough to fill one. Turned on their side, the
   // last steps of them all are a few vector additions.
-  static constexpr int abreast = lanes, shortest = width;
-  SAFE_INLINE static void of_rows(T* results, const T* x, int64_t length) {
+  static constexpr int abreast = lanes, shortest = width, longest = 256;
+  SAFE_INLINE static bool of_rows(T* results, const T* x, int64_t length) {
     V totals[lanes], sum{};
 #pragma GCC unroll 1
     for (int row = 0; row < lanes; ++row) {
       totals[row] = CascadeSum(length).of_vectors(x + row * length, length);
     }
-    for (int64_t i = length - length % width; i < length; ++i) {
+    const int tail = length % width;
+    for (int64_t i = length - tail; i < length - lanes; ++i) {
       sum += from_lanes<V>([&](int row) SAFE_LAMBDA { return x[row * length + i]; });
+    }
+    if (tail) {
+      V ends[lanes];
+#pragma GCC unroll 16
+      for (int row = 0; row < lanes; ++row) ends[row] = read_vector<V>(x + (row + 1) * length - lanes);
+      transpose(ends);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < lanes; ++lane) sum = lane < lanes - tail ? sum : sum + ends[lane];
     }
     transpose(totals);
 #pragma GCC unroll 16
     for (int lane = 0; lane < lanes; ++lane) sum += totals[lane];
     write_vector(results, sum);
+    return true;
   }
 
   // Threads leave their totals in the tensor's dtype, in one slot per thread, used or not.
@@ -182,31 +193,43 @@ struct IntegerSum {
 // leading lanes, or with ScalarTail is added last.
 template <class T, int Bytes, bool Halves, bool ScalarTail>
 struct LaneSum {
+  static constexpr int lanes = Bytes / sizeof(T);
+  using V = Vec<T, lanes>;
   T result = 0;
   static constexpr bool undecided = false;
 
   SAFE_INLINE explicit LaneSum(int64_t) {}
 
   SAFE_INLINE void add(const T* x, int64_t count) {
-    constexpr int lanes = Bytes / sizeof(T);
-    using V = Vec<T, lanes>;
     if (count < lanes) return in_order(x, count);
-    V total = read_vector<V>(x);
-    int64_t i = lanes;
-    for (; i + lanes <= count; i += lanes) total += read_vector<V>(x + i);
-    if (!ScalarTail && i < count) {
-      const auto rest = iota<Bits<V>>() < Lane<Bits<V>>(count - i);
-      total = rest ? total + load<lanes>(x + i, int(count - i)) : total;
-    }
+    const V total = of_vectors(x, count);
     if constexpr (Halves) {
       result = fold_halves(total, [](auto a, auto b) SAFE_LAMBDA { return a + b; });
     } else {
       in_order(total, lanes);
     }
-    for (; ScalarTail && i < count; ++i) result += x[i];
+    for (int64_t i = count - count % lanes; ScalarTail && i < count; ++i) result += x[i];
+  }
+
+  static constexpr int abreast = Halves && !ScalarTail ? lanes : 1, shortest = lanes, longest = 256;
+  SAFE_INLINE static bool of_rows(T* results, const T* x, int64_t length) {
+    V totals[lanes];
+#pragma GCC unroll 1
+    for (int row = 0; row < lanes; ++row) totals[row] = of_vectors(x + row * length, length);
+    write_vector(results, fold_rows(totals, [](V a, V b) SAFE_LAMBDA { return a + b; }));
+    return true;
   }
 
  private:
+  SAFE_INLINE static V of_vectors(const T* x, int64_t count) {
+    V total = read_vector<V>(x);
+    int64_t i = lanes;
+    for (; i + lanes <= count; i += lanes) total += read_vector<V>(x + i);
+    if (ScalarTail || i == count) return total;
+    const auto rest = iota<Bits<V>>() < Lane<Bits<V>>(count - i);
+    return rest ? total + load<lanes>(x + i, int(count - i)) : total;
+  }
+
   template <class Values>
   SAFE_INLINE void in_order(Values values, int64_t count) {
     result = values[0];
@@ -253,18 +276,36 @@ struct SquareSum {
   SAFE_INLINE explicit SquareSum(int64_t) {}
 
   SAFE_INLINE void add(const T* x, int64_t count) {
+    of_rows<1>(&result, x, count);
+  }
+
+  static constexpr int abreast = 4, shortest = 1, longest = INT32_MAX;
+  template <int Rows = abreast>
+  SAFE_INLINE static bool of_rows(T* results, const T* x, int64_t length) {
     constexpr int lanes = Bytes / sizeof(T);
     using V = Vec<T, lanes>;
-    const int64_t vectorised = count - count % (Bytes / sizeof(Stored));
-    V total{};
+    using Across = Vec<T, Rows>;
+    const int64_t vectorised = length - length % (Bytes / sizeof(Stored));
+    V totals[Rows] = {};
     for (int64_t i = 0; i < vectorised; i += lanes) {
-      const V value = read_vector<V>(x + i);
-      total = multiply_add<Fused && !LooseChains>(value, value, total);
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) {
+        const V value = read_vector<V>(x + row * length + i);
+        totals[row] = multiply_add<Fused && !LooseChains>(value, value, totals[row]);
+      }
     }
-    for (int lane = 0; lane < lanes; ++lane) result += total[lane];
-    const int64_t loose = LooseChains ? count - count % lesser(lanes, 4) : vectorised;
-    for (int64_t i = vectorised; i < loose; ++i) result += x[i] * x[i];
-    for (int64_t i = loose; i < count; ++i) result = multiply_add<Fused>(x[i], x[i], result);
+    Across sum{};
+#pragma GCC unroll 16
+    for (int lane = 0; lane < lanes; ++lane) {
+      sum += from_lanes<Across>([&](int row) SAFE_LAMBDA { return totals[row][lane]; });
+    }
+    const int64_t loose = LooseChains ? length - length % lesser(lanes, 4) : vectorised;
+    for (int64_t i = vectorised; i < length; ++i) {
+      const Across value = from_lanes<Across>([&](int row) SAFE_LAMBDA { return x[row * length + i]; });
+      sum = i < loose ? sum + value * value : multiply_add<Fused>(value, value, sum);
+    }
+    write_vector(results, sum);
+    return true;
   }
 };
 
@@ -320,9 +361,12 @@ SAFE_INLINE bool reduce_rows(Result* results, const T* x, int64_t rows, int64_t 
   bool decided = true;
   int64_t row = 0;
   if constexpr (goes_abreast<Reducer>) {
-    const bool pays = length >= Reducer::shortest && length <= 256;
-    for (; pays && row + Reducer::abreast <= rows; row += Reducer::abreast) {
-      Reducer::of_rows(results + row, x + row * length, length);
+    constexpr int abreast = Reducer::abreast;
+    const bool pays = length >= Reducer::shortest && length <= Reducer::longest && rows >= abreast;
+    while (pays && 2 * (rows - row) >= abreast) {
+      const int64_t first = lesser(row, rows - abreast);  // the last group may step back
+      if (!Reducer::of_rows(results + first, x + first * length, length)) break;
+      row = first + abreast;
     }
   }
   for (; row < rows; ++row) {

@@ -137,6 +137,19 @@ SAFE_INLINE Lane<V> fold_halves(V value, F combine) {
   }
 }
 
+// Lane i is `fold_halves` of row i. The rows are used up.
+template <class V, int L, class F, int Block = L / 2>
+SAFE_INLINE V fold_rows(V (&rows)[L], F combine) {
+#pragma GCC unroll 8
+  for (int k = 0; k < Block; ++k) {
+    const V a = rows[k], b = rows[k + Block];
+    rows[k] = combine(from_lanes<V>([&](int i) SAFE_LAMBDA { return i & Block ? b[i ^ Block] : a[i]; }),
+                      from_lanes<V>([&](int i) SAFE_LAMBDA { return i & Block ? b[i] : a[i ^ Block]; }));
+  }
+  if constexpr (Block > 1) return fold_rows<V, L, F, Block / 2>(rows, combine);
+  else return rows[0];
+}
+
 // Swaps the off-diagonal blocks of a square, from the largest blocks down to single lanes.
 template <class V, int L, int Block = L / 2>
 SAFE_INLINE void transpose(V (&rows)[L]) {

@@ -20,6 +20,7 @@ from inductor_safe.ir.nest import Domain, LoopKind
 from inductor_safe.ir.sizes import exact_quotient, hint, product
 
 _TERMS: dict[int, Terms] = {1: "magnitudes", 2: "squares"}
+_LONGEST_ABREAST = 2048  # four longer rows would not stay in the first cache
 
 
 def _as_compiled(call: Call, x: Operand, fused: bool) -> str:
@@ -30,7 +31,9 @@ def _as_compiled(call: Call, x: Operand, fused: bool) -> str:
 
 def _moments(call: Call, x: Operand, values: Expr) -> tuple[Expr, Expr]:
     reducer = f"RowMoments<{_as_compiled(call, x, call.variant.fused)}>"
-    mean = Reduce(values.dtype, (values,), reducer, 0, 2, False, 1)
+    assert call.domain is not None
+    abreast = 4 if hint(call.domain.length, call.hints) <= _LONGEST_ABREAST else 1
+    mean = Reduce(values.dtype, (values,), reducer, 0, 2, False, abreast)
     return mean, mean.with_part(1)
 
 

@@ -12,7 +12,7 @@ import torch
 from inductor_safe.forms.call import Call, Operand, require
 from inductor_safe.forms.primitives import is_nan, where
 from inductor_safe.forms.probes import DTYPE, Sample, hard, ordinary, probe, sum_along
-from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_row
+from inductor_safe.forms.sweeps import Dims, Swept, cpp_bool, short_column, short_row
 from inductor_safe.forms.table import Access, aten, form
 from inductor_safe.forms.transcendentals import elementary
 from inductor_safe.ir.dtypes import ALL, CPP_TYPES, FLOATS, FULL_FLOATS, NUMBERS, held
@@ -21,8 +21,8 @@ from inductor_safe.ir.nest import LoopKind
 
 reduction = functools.partial(form, access=Access.REDUCTION)
 
-# Rows shorter than a vector, with a tail, and with a cascade; columns; a total over threads;
-# a row from each layer.
+# Rows shorter than a vector, with a tail, and with a cascade; long, few and short columns; a total
+# over threads; a row from each layer.
 SUM_PROBES = [
     sum_along(1, 67, 7),
     probe(ordinary(67, 3), [1]),
@@ -30,6 +30,8 @@ SUM_PROBES = [
     sum_along(1, 9, 2 * 16 * 128 + 93),
     sum_along(0, 16 * 4 * 5 + 3, 253),
     sum_along(1, 5, 1003, 3),
+    sum_along(1, 3, 4, 253),
+    sum_along(0, 7, 4800),
     sum_along(0, 3 * 32768 + 77),
     probe(ordinary(37, 33, 37), [0, 2]),
     probe(ordinary(37, 33, 7), [0, 2]),
@@ -50,6 +52,9 @@ _POSITION_PROBES = [
 
 def _total(call: Call, x: Operand, dims: Dims, dtype: torch.dtype) -> tuple[Expr, Expr]:
     """The sum of the operand as `dtype`, and how many elements went into it."""
+    if dtype.is_floating_point and (column := short_column(call, x, dims, dtype)):
+        first, *others = (term.to(dtype).wide for term in column)
+        return functools.reduce(operator.add, others, 0 + first), first.like(len(column))
     terms = short_row(call, x, dims, min(8, call.variant.vector_bytes // dtype.itemsize))
     if terms is None:
         swept = Swept(call, x, dims, in_layers=True)

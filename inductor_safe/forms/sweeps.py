@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -11,9 +12,9 @@ from inductor_safe.forms.primitives import size_value
 from inductor_safe.forms.tails import ATEN_GRAIN
 from inductor_safe.ir.dtypes import CPP_TYPES, held
 from inductor_safe.ir.expr import Expr, Reduce, Spread
-from inductor_safe.ir.index import POSITION, position_among
+from inductor_safe.ir.index import POSITION, Index, position_among
 from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, LoopKind
-from inductor_safe.ir.sizes import hint, product, surely_less
+from inductor_safe.ir.sizes import exact_quotient, hint, product, surely_less
 
 Dims = int | Sequence[int] | None
 
@@ -44,6 +45,26 @@ def short_row(call: Call, x: Operand, dims: Dims, limit: int) -> list[Expr] | No
         return None
     start = position_among(call.output.numel) * length
     return [x.at(layout.split(start + k, kept + reduced)) for k in range(length)]
+
+
+def short_column(call: Call, x: Operand, dims: Dims, dtype: torch.dtype) -> list[Expr] | None:
+    """This result's elements, if they lie in a few rows and ATen sums them in order."""
+    layout, order = x.layout, list(x.layout.order)
+    reduced, kept = _partition(x, dims, order)
+    outer, inner = order[: order.index(reduced[0])], order[order.index(reduced[-1]) + 1 :]
+    length, columns = (product(layout.sizes[d] for d in part) for part in (reduced, inner))
+    if not (layout.is_dense and outer + inner == kept and isinstance(length, int)):
+        return None
+    # The columns that ATen's groups of four vectors leave over have four partial sums. Its threads
+    # part at multiples of 128 bytes, so they split no group that is at most so long.
+    group, per_line = 4 * call.variant.vector_bytes, 128 // held(dtype).itemsize
+    is_in_groups = group <= 128 and exact_quotient(columns, per_line) is not None
+    if hint(columns, call.hints) < _FEWEST_COLUMNS or length > (8 if is_in_groups else 4):
+        return None
+    position = position_among(call.output.numel)
+    of_result = layout.split(position, kept)
+    places = (layout.split(Index(constant=k), reduced) for k in range(length))
+    return [x.at(tuple(map(operator.add, of_result, place))) for place in places]
 
 
 class Swept:

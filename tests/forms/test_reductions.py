@@ -83,6 +83,29 @@ def test_short_rows_and_few_columns(dtype):
     fused(fn, values(201, 8, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=short_name)
+def test_short_columns_are_written_out_where_aten_adds_them_in_order(dtype):
+    shapes = [(3, 2, 77), (1, 4, 9001), (5, 3, 8), (1, 8, 4160), (3, 5, 96), (2, 7, 77), (1, 9, 64)]
+    stacks = [cancelling(shape, 1, dtype) for shape in shapes]
+    program = Fused(lambda *xs: [(x.sum(1), x.mean(1)) for x in xs], *stacks)
+    by_column = ["ColumnShape" in kernel.text for kernel in program.program.wrapper.kernels]
+    assert by_column[:3] == [False] * 3 and by_column[-2:] == [True] * 2
+    for count in (1, 2, 3):
+        with threads(count):
+            program.check(*stacks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=short_name)
+def test_extremes_of_many_short_rows_with_ties_and_special_values(dtype):
+    program = Fused(lambda x: (x.max(1), x.min(1)), torch.ones(5, 77, dtype=dtype), dynamic=True)
+    for width in (*range(2, 36), 63, 64, 65, 128, 256):
+        x = torch.randint(-3, 9, (107, width)).to(dtype)
+        program.check(x)
+        for special in (math.inf, -math.inf, math.nan) if dtype.is_floating_point else ():
+            x[torch.randint(107, (3,)), torch.randint(width, (3,))] = special
+            program.check(x)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short_name)
 def test_norms_with_and_without_each_parameter(dtype):
     def fn(x, gain, shift):
@@ -136,11 +159,11 @@ def test_nans_and_infinities():
 
 @pytest.mark.parametrize("reduce", [lambda x: x.amax(1), lambda x: x.amin(0), torch.max])
 def test_a_tie_between_the_two_zeros_is_left_to_aten(reduce):
-    zeros = torch.zeros(300, 200)
+    zeros = torch.zeros(960, 40)
     program = Fused(lambda x: reduce(x * 2), zeros)
     program.check(zeros)
     program.check(-zeros)
-    program.check(values(300, 200) * 0, declines=True)
+    program.check(values(960, 40) * 0, declines=True)
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ class _Sweeps:
         room: dict[Level, int | str]
         if isinstance(length, int):
             rows = max(fewest, 2 * _BLOCK // length)
-            rows -= rows % max(8, fewest) if rows > 8 else 0
+            rows = 1 << rows.bit_length() - 1 if rows < 16 else rows - rows % 16  # whole groups
             block_rows, room = str(rows), {Level.ELEMENT: rows * length, Level.RESULT: rows}
         else:
             block_rows = f"greater_of<int64_t>({fewest}, {2 * _BLOCK} / length)"
