@@ -7,6 +7,7 @@
 #include "math/estimates.h"
 #include "math/onednn.h"
 #include "math/replicas.h"
+#include "simd/pairs.h"
 #include "simd/transposed.h"
 #include "runtime/runs.h"
 #include "reduce/scans.h"

@@ -111,6 +111,12 @@ SAFE_INLINE V smaller_or_second(V a, V b) {
 template <class V>
 SAFE_INLINE V inline_exp(V x) {
   const auto all = [](float value) SAFE_LAMBDA { return splat<lanes_of<V>>(value); };
+#ifdef SAFE_AVX512
+  constexpr bool can_scale = is_register<V>;
+#else
+  constexpr bool can_scale = false;
+#endif
+  if constexpr (can_scale) x = smaller_or_second(all(100.0f), x);
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
   const V shifted = x * 1.442695040888963407359924681001892137f + 0x1.8p23f;
   const V twos = shifted - 0x1.8p23f;
@@ -122,6 +128,14 @@ SAFE_INLINE V inline_exp(V x) {
   series = fma(series, rest, all(0.166666671633720397949219f));
   series = fma(series, rest, all(0.5f));
   series = 1.0f + fma(rest * rest, series, rest);
+#ifdef SAFE_AVX512
+  if constexpr (can_scale) {
+    uint16_t is_not_zero;  // masked, since an underflow is slow on some CPUs
+    asm("vcmpnltps %2, %1, %0" : "=k"(is_not_zero) : "v"(x), "v"(all(-104.0f)));
+    asm("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(series) : "v"(twos), "Yk"(is_not_zero));
+    return series;
+  }
+#endif
   // Where the result is a normal number or zero, the power of two goes straight into its exponent.
   const auto is_normal = magnitude(x) < 86.0f;
   if (__builtin_expect(all_lanes(is_normal | (x < -104.0f)), 1)) {

@@ -1,5 +1,6 @@
 // Comparisons and selection. A mask has one 32-bit lane per element, all ones or all zeros,
-// whatever type was compared, so that masks of different origins combine directly.
+// whatever type was compared, so that masks of different origins combine directly. Only in a
+// loop whose every lane is a byte is a mask's lane one too.
 #pragma once
 
 #include "simd/vector.h"
@@ -10,8 +11,9 @@ template <int L>
 using Mask = Vec<int32_t, L>;
 
 template <class V>
-SAFE_INLINE Mask<lanes_of<V>> to_mask(V compared) {
-  return __builtin_convertvector(compared, Mask<lanes_of<V>>);
+SAFE_INLINE auto to_mask(V compared) {
+  if constexpr (sizeof(Lane<V>) == 1) return (Vec<uint8_t, lanes_of<V>>)compared;
+  else return __builtin_convertvector(compared, Mask<lanes_of<V>>);
 }
 
 // Every comparison with a NaN is false, except `not_equal`.
@@ -20,9 +22,10 @@ template <class V> SAFE_INLINE auto not_equal(V a, V b) { return to_mask(a != b)
 template <class V> SAFE_INLINE auto less(V a, V b) { return to_mask(a < b); }
 template <class V> SAFE_INLINE auto less_equal(V a, V b) { return to_mask(a <= b); }
 
-template <class V>
-SAFE_INLINE V where(Mask<lanes_of<V>> mask, V chosen, V otherwise) {
-  return __builtin_convertvector(mask, Bits<V>) < 0 ? chosen : otherwise;
+template <class M, class V>
+SAFE_INLINE V where(M mask, V chosen, V otherwise) {
+  if constexpr (sizeof(Lane<V>) == 1) return (chosen & mask) | (otherwise & ~mask);
+  else return __builtin_convertvector(mask, Bits<V>) < 0 ? chosen : otherwise;
 }
 
 template <class M>

@@ -58,6 +58,13 @@ SAFE_INLINE Vec<Held<T>, L> load(const T* from, Full<L>) {
       asm("vcvtph2ps %1, %0" : "=v"(wide) : "m"(bytes));
       return (Vec<float, L>)wide;
     }
+#ifdef SAFE_AVX512
+    if constexpr (std::is_same_v<T, BFloat16> && L == 16) {  // one shuffle, and no shift
+      const auto words = read_vector<Vec<uint16_t, L>>(from);
+      asm("vpermw %g2, %1, %0%{%3%}%{z%}" : "=v"(wide) : "v"(iota<V>() << 16), "v"(words), "Yk"(0xaaaaaaaau));
+      return (Vec<float, L>)wide;
+    }
+#endif
     if constexpr (std::is_same_v<Raw<T>, int8_t>) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(bytes));
     else if constexpr (std::is_same_v<T, int16_t>) asm("vpmovsxwd %1, %0" : "=v"(wide) : "m"(bytes));
     else if constexpr (sizeof(T) == 1) asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(bytes));
@@ -87,13 +94,26 @@ SAFE_INLINE Whole read_first(const void* from, int bytes) {
   return read_vector<Whole>(&value);
 }
 
+// One bit for each byte of every `step`-th element, among `count` from `first` on.
+template <class T>
+constexpr uint64_t bytes_of_every(int step, int first, int count) {
+  uint64_t bits = 0;
+  for (int byte = 0; byte < count * int(sizeof(T)); ++byte) bits |= uint64_t((first + byte / sizeof(T)) % step == 0) << byte;
+  return bits;
+}
+
 template <class Whole>
-SAFE_INLINE void write_first(void* to, const Whole& whole, int bytes) {
+SAFE_INLINE void write_where(void* to, const Whole& whole, uint64_t bytes) {
   BytesRegister<sizeof(Whole)> value{};
   __builtin_memcpy(&value, &whole, sizeof whole);
   asm("vmovdqu8 %1, %0%{%2%}"
       : "+m"(*static_cast<char (*)[sizeof value]>(to))
-      : "v"(value), "Yk"(lowest_bits(bytes)));
+      : "v"(value), "Yk"(bytes));
+}
+
+template <class Whole>
+SAFE_INLINE void write_first(void* to, const Whole& whole, int bytes) {
+  write_where(to, whole, lowest_bits(bytes));
 }
 #else
 // Copies 1 to 64 bytes without a call into libc.
@@ -185,6 +205,29 @@ SAFE_INLINE Vec<Held<T>, L> load_every(const T* from, Count count) {
   }
 }
 
+// Lane i reads `from[(first + i) % Period]` if it Cycles, and else `from[(first + i) / Period]`.
+template <int Period, bool Cycles, int L, class T, class Count>
+SAFE_INLINE Vec<Held<T>, L> load_periodic(const T* from, uint64_t first, Count count) {
+  constexpr auto place = [](uint64_t i) { return Cycles ? i % Period : i / Period; };
+#ifdef SAFE_AVX2
+  using V = Vec<Held<T>, L>;
+  if constexpr (is_full<Count> && sizeof(Held<T>) == 4 && is_register<V> && L >= 8 && Period <= L) {
+    struct Places {
+      int32_t at[L + Period] = {};
+      constexpr Places() {
+        for (int i = 0; i < L + Period; ++i) at[i] = Cycles ? i % Period : i / Period;
+      }
+    };
+    static constexpr Places places;
+    const int phase = first % Period;
+    V value = Cycles ? load<L>(from, Period) : load<L>(from + first / Period, places.at[phase + L - 1] + 1);
+    asm("vpermps %0, %1, %0" : "+v"(value) : "v"(read_vector<Bits<V>>(places.at + phase)));
+    return value;
+  }
+#endif
+  return gather<L>(from, [&](int i) SAFE_LAMBDA { return place(first + i); }, count);
+}
+
 template <class T, class V, int L>
 SAFE_INLINE void store(T* to, V value, Full<L>) {
 #ifdef SAFE_AVX2
@@ -213,8 +256,13 @@ SAFE_INLINE void store(T* to, V value, Full<L>) {
   if constexpr (sizeof(T) < 4 && is_register<V>) {
     // Left to itself, GCC 12 narrows to bytes one lane at a time.
     BytesRegister<L * sizeof(T)> packed;
-    if constexpr (sizeof(T) == 1) asm("vpmovdb %1, %0" : "=v"(packed) : "v"(encode<T>(value)));
-    else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(encode<T>(value)));
+    if constexpr (std::is_same_v<T, BFloat16> && L == 16) {
+      asm("vpermw %2, %1, %g0" : "=v"(packed) : "v"(2 * iota<Vec<uint16_t, 2 * L>>() + 1), "v"(value));
+    } else if constexpr (sizeof(T) == 1) {
+      asm("vpmovdb %1, %0" : "=v"(packed) : "v"(encode<T>(value)));
+    } else {
+      asm("vpmovdw %1, %0" : "=v"(packed) : "v"(encode<T>(value)));
+    }
     __builtin_memcpy(to, &packed, L * sizeof(T));
     return;
   }
@@ -237,21 +285,48 @@ SAFE_INLINE void scatter(T* to, Offset offset, V value, Count count) {
   for (int i = 0; i < count; ++i) to[offset(i)] = stored[i];
 }
 
-// Masks of one byte per lane, for a loop that does nothing but combine them.
-template <int L, class Count>
-SAFE_INLINE Vec<int8_t, L> load_bytes(const Bool* from, Count count) {
-  if constexpr (is_full<Count>) return read_vector<Vec<int8_t, L>>(from) != 0;
-  else return read_first<Vec<int8_t, L>>(from, count) != 0;
+// To every second, third or fourth element: shuffles, and stores that pass over the others.
+template <int Step, class T, class V, class Count>
+SAFE_INLINE void store_every(T* to, V value, Count count) {
+#ifdef SAFE_AVX512
+  if constexpr (is_full<Count> && is_register<V>) {
+    constexpr int L = lanes_of<V>;
+    const auto piece = [&](auto number) SAFE_LAMBDA {
+      const V spread = from_lanes<V>([&](int i) SAFE_LAMBDA { return value[(number * L + i) / Step]; });
+      Vec<Raw<T>, L> stored;
+      store(reinterpret_cast<T*>(&stored), spread, count);
+      write_where(to + number * L, stored, std::integral_constant<uint64_t, bytes_of_every<T>(Step, number * L, L)>{});
+    };
+    piece(Full<0>{}), piece(Full<1>{});
+    if constexpr (Step > 2) piece(Full<2>{});
+    if constexpr (Step > 3) piece(Full<3>{});
+    return;
+  }
+#endif
+  scatter(to, [](int i) SAFE_LAMBDA { return i * Step; }, value, count);
 }
 
-template <int L>
-SAFE_INLINE Vec<int8_t, L> broadcast_bytes(const Bool* from) {
-  return splat<L>(int8_t(from->bits)) != 0;
+// For a loop whose every lane is one byte.
+template <class T, class V>
+SAFE_INLINE V decode_bytes(V raw) {
+  if constexpr (std::is_same_v<T, Bool>) return not_equal(raw, V{});
+  else return raw;
 }
 
-template <class V, class Count>
-SAFE_INLINE void store_bytes(Bool* to, V mask, Count count) {
-  const V bytes = mask & 1;
+template <int L, class T, class Count>
+SAFE_INLINE Vec<uint8_t, L> load_bytes(const T* from, Count count) {
+  if constexpr (is_full<Count>) return decode_bytes<T>(read_vector<Vec<uint8_t, L>>(from));
+  else return decode_bytes<T>(read_first<Vec<uint8_t, L>>(from, count));
+}
+
+template <int L, class T>
+SAFE_INLINE Vec<uint8_t, L> broadcast_bytes(const T* from) {
+  return decode_bytes<T>(splat<L>(raw_at(from)));
+}
+
+template <class T, class V, class Count>
+SAFE_INLINE void store_bytes(T* to, V bytes, Count count) {
+  if constexpr (std::is_same_v<T, Bool>) bytes &= 1;
   if constexpr (is_full<Count>) write_vector(to, bytes);
   else write_first(to, bytes, count);
 }

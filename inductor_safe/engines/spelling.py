@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from inductor_safe.ir.dtypes import CPP_TYPES, held
+from inductor_safe.ir.dtypes import CPP_TYPES, HALF_FLOATS, held
 from inductor_safe.ir.expr import Apply, Cast, Constant, Expr, walk
 
 # The steps from one lane to the next that `load_every` takes.
@@ -32,6 +32,8 @@ def cast(expr: Cast, operand: str) -> str:
     source = expr.args[0]
     if source.dtype != torch.bool and expr.dtype == held(source.dtype):
         return operand
+    if expr.dtype in HALF_FLOATS and source.dtype.itemsize == 1:  # so there is nothing to round
+        return f"cast<float, {CPP_TYPES[source.dtype]}>({operand})"
     if expr.dtype == torch.bfloat16 and _has_clean_nans(source):
         return f"round_clean_to_bfloat16({operand})"
     return f"cast<{CPP_TYPES[expr.dtype]}, {CPP_TYPES[source.dtype]}>({operand})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from inductor_safe.engines.native.codegen.frame import Frame
 from inductor_safe.ir.index import POSITION, AllNegative, Atom, Condition, Index, InTail, Quotient
@@ -19,6 +20,15 @@ def _is_natural(index: Index) -> bool:
     return all(_is_natural(atom.index) for atom in index.terms if isinstance(atom, Quotient))
 
 
+class Period(NamedTuple):
+    """The index `start + counter % length` if it `cycles`, and else `start + counter // length`."""
+
+    start: Index
+    counter: Index
+    length: int
+    cycles: bool
+
+
 class Addresses:
     """Writes C++ in terms of the run's start `p`, its length `run`, the vector `i` and `lane`."""
 
@@ -33,6 +43,19 @@ class Addresses:
 
     def is_uniform(self, index: Index) -> bool:
         return index.step == 0 and not self.is_by_lane(index)
+
+    def period(self, index: Index) -> Period | None:
+        """As when a few channels come last, and a value is given for each channel or pixel."""
+        atom = next(filter(self._changes_by_lane, index.terms), None)
+        if not (isinstance(atom, Quotient) and isinstance(atom.divisor, int)):
+            return None
+        counter, quotient = atom.index, Index({atom: 1})
+        if counter.step != 1 or self.is_by_lane(counter) or not _is_natural(counter):
+            return None
+        for cycles, offset in ((False, quotient), (True, counter - quotient * atom.divisor)):
+            if self.is_uniform(index - offset):
+                return Period(index - offset, counter, atom.divisor, cycles)
+        return None
 
     def _changes_by_lane(self, atom: Atom) -> bool:
         if not isinstance(atom, Quotient):

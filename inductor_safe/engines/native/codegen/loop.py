@@ -10,6 +10,7 @@ import torch
 
 from inductor_safe.engines.native.codegen.addresses import SHORTEST_RUN, Addresses
 from inductor_safe.engines.native.codegen.frame import BOUNDS, Frame, indented, lane_type
+from inductor_safe.engines.native.codegen.packing import Packing, cast_of_bytes, packing_of
 from inductor_safe.engines.native.codegen.stages import Stage
 from inductor_safe.engines.spelling import SHUFFLED_STEPS, cast, literal
 from inductor_safe.ir.expr import (
@@ -29,8 +30,6 @@ from inductor_safe.ir.expr import (
 from inductor_safe.ir.index import POSITION, Index, InTail
 from inductor_safe.ir.nest import Level, LoopKind, Store
 from inductor_safe.ir.sizes import hint
-
-_LOGIC = {"{} & {}", "{} | {}", "{} ^ {}", "~{}"}
 
 
 @dataclass
@@ -59,8 +58,9 @@ class Loop:
         self.body = _Scope([], collections.ChainMap())
         self.tail_flags: dict[str, None] = {}
         self.uniform: set[Expr] = set()
-        self.on_bytes = self._is_only_logic()
-        self.widest = "int8_t" if self.on_bytes else "float"
+        self.packing = packing_of(stage, in_scratch, self.addresses)
+        self.on_bytes = self.packing == Packing.BYTES
+        self.widest = "uint8_t" if self.on_bytes else "float"
         self._count = 0
 
     def lines(self) -> list[str]:
@@ -73,7 +73,7 @@ class Loop:
             body.lines.append(f"write_vector({self._in_slot(expr)}, {self._value(expr, body)});")
         overwrites = [store for store in stage.stores if store.in_place]
         for store in overwrites:  # every load comes before the first of these
-            self._value(store.value, body)
+            self._value(self._to_store(store), body)
         for store in sorted(stage.stores, key=lambda store: store.in_place):
             if isinstance(store.value, ColumnSum):
                 self._column_sum(store.buffer, store.value)
@@ -83,6 +83,8 @@ class Loop:
         in_tail = " || ".join(self.tail_flags) or "false"
         has_column_sum = any(isinstance(store.value, ColumnSum) for store in stage.stores)
         once = "true" if overwrites or has_column_sum else "false"
+        step = "paired_lanes" if self.packing == Packing.PAIRS else "L"
+        each_vector = f"each_vector<{step}, {once}>"
         opening = [f"for (int64_t p = {begin}, run; p < {end}; p += run) {{", f"  run = {end} - p;"]
         if self.addresses.uses_row:  # in this shape the compiler sees how long a row's run is
             opening = [
@@ -94,7 +96,7 @@ class Loop:
             *opening,
             f"  constexpr int L = lanes_for<{self.widest}>;",
             *indented(self.head),
-            f"  each_vector<L, {once}>(run, {in_tail}, [&](int64_t i, auto count) SAFE_LAMBDA {{",
+            f"  {each_vector}(run, {in_tail}, [&](int64_t i, auto count) SAFE_LAMBDA {{",
             *indented(indented(body.lines)),
             "  });",
             "}",
@@ -106,23 +108,6 @@ class Loop:
             *indented(lines),
             "}",
         ]
-
-    def _is_only_logic(self) -> bool:
-        """Whether the loop only combines masks in memory, which then need not be widened."""
-
-        def is_regular(index: Index) -> bool:
-            return index.step in (0, 1) and not self.addresses.is_by_lane(index)
-
-        def is_logic(expr: Expr) -> bool:
-            if expr.dtype != torch.bool or expr in self.in_scratch:
-                return False
-            if isinstance(expr, Load):
-                return not expr.args and is_regular(expr.index)
-            return isinstance(expr, Apply) and expr.template in _LOGIC
-
-        stage = self.stage
-        is_plain = not stage.spills and all(is_regular(store.index) for store in stage.stores)
-        return is_plain and all(map(is_logic, walk(stage.roots)))
 
     def _in_slot(self, expr: Expr) -> str:
         level = self.stage.level
@@ -142,15 +127,31 @@ class Loop:
             f"add_to_columns<{str(column_sum.fused).lower()}>({sums}, count, {factors});"
         )
 
+    def _to_store(self, store: Store) -> Expr:
+        """A store of float16 rounds by itself."""
+        value = store.value
+        if (
+            isinstance(value, Cast)
+            and value.dtype == torch.float16
+            and value not in self.in_scratch
+        ):
+            return value.args[0] if value.args[0].dtype == torch.float32 else value
+        return value
+
     def _store(self, store: Store) -> None:
-        value, buffer = self._value(store.value, self.body), self.frame.buffers[store.buffer]
+        value, buffer = (
+            self._value(self._to_store(store), self.body),
+            self.frame.buffers[store.buffer],
+        )
         if store.value.dtype.itemsize == 8:
             self.widest = "double"
         index, addresses = store.index, self.addresses
         if index.step in (0, 1) and not addresses.is_by_lane(index):
-            function = "store_bytes" if self.on_bytes else "store"
             address = self._in_stream(buffer, f"{buffer} + {addresses.at_start(index)} + i")
-            line = f"{function}({address}, {value}, count);"
+            line = f"store{self.packing.value}({address}, {value}, count);"
+        elif index.step in SHUFFLED_STEPS and index.step > 0 and not addresses.is_by_lane(index):
+            address = f"{buffer} + {addresses.at_start(index)} + i * {index.step}"
+            line = f"store_every<{index.step}>({address}, {value}, count);"
         else:
             line = f"scatter({buffer}, {_per_lane(addresses.at_lane(index))}, {value}, count);"
         self.body.lines.append(line)
@@ -214,7 +215,8 @@ class Loop:
             return self._load(per_row, self._row(), [], ())
         args = [scope.values[arg] for arg in expr.args]
         if isinstance(expr, Constant):
-            return f"splat<L>({literal(expr)})"
+            number = literal(expr)
+            return f"splat<L>({f'uint8_t({number})' if self.on_bytes else number})"
         if isinstance(expr, Parameter):
             return f"splat<L>({lane}({self.frame.value(expr.value)}))"
         if isinstance(expr, IndexValue):
@@ -227,12 +229,21 @@ class Loop:
             buffer = self.frame.buffers[expr.buffer]
             return self._load(buffer, expr.index, lookups, scope.lane_guards)
         if isinstance(expr, Cast):
-            return cast(expr, args[0])
+            template = cast_of_bytes(expr) if self.on_bytes else cast(expr, "{}")
+            return self._computed(template, args, hoisted)
         if isinstance(expr, Checked):
             scope.lines.append(f"declined |= any_lane(~{args[0]}{'' if hoisted else ', count'});")
             return args[0]
         assert isinstance(expr, Apply), f"no C++ for {type(expr).__name__}"
-        return expr.template.format(*args)
+        return self._computed(expr.template, args, hoisted)
+
+    def _computed(self, template: str, args: Sequence[str], hoisted: bool) -> str:
+        if self.packing != Packing.PAIRS or hoisted or template == "{}":
+            return template.format(*args)
+        names = [f"x{k}" for k in range(len(args))]
+        parameters = ", ".join(f"auto {name}" for name in names)
+        step = f"[]({parameters}) SAFE_LAMBDA {{ return {template.format(*names)}; }}"
+        return f"on_pairs({step}, {', '.join(args)})"
 
     def _index_value(self, expr: IndexValue) -> str:
         addresses, index, lane = self.addresses, expr.index, lane_type(expr)
@@ -256,14 +267,17 @@ class Loop:
         is_regular = not addresses.is_by_lane(index) and all(same for same, _, _ in lookups)
         if is_regular and not lane_guards and index.step in (0, 1):
             start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
-            kind = "_bytes<L>" if self.on_bytes else "<L>"
             if not index.step:
-                return f"broadcast{kind}({start})"
+                return f"broadcast{'_bytes' * self.on_bytes}<L>({start})"
             address = f"{start} + i" if lookups else self._in_stream(buffer, f"{start} + i")
-            return f"load{kind}({address}, count)"
+            return f"load{self.packing.value}<L>({address}, count)"
         if is_regular and not lane_guards and index.step in SHUFFLED_STEPS:
             start = f"{buffer} + {addresses.at_start(index)}{looked_up}"
             return f"load_every<{index.step}, L>({start} + i * {index.step}, count)"
+        if not (lookups or lane_guards) and (period := addresses.period(index)):
+            function = f"load_periodic<{period.length}, {str(period.cycles).lower()}, L>"
+            start, counter = map(addresses.at_start, (period.start, period.counter))
+            return f"{function}({buffer} + {start}, {counter} + i, count)"
         per_lane = [_per_lane(addresses.at_lane(index) + looked_up)]
         per_lane += [_per_lane(" && ".join(lane_guards))] if lane_guards else []
         return f"gather<L>({buffer}, {', '.join(per_lane)}, count)"
@@ -272,7 +286,9 @@ class Loop:
         of_run, of_lane = self.addresses.condition(expr.condition)
         name = self._fresh_name()
         if of_lane is None:
-            scope.lines.append(f"Vec<{lane_type(expr)}, L> {name};")
+            scope.lines.append(
+                f"Vec<{self.widest if self.on_bytes else lane_type(expr)}, L> {name};"
+            )
             test, has_tail = of_run, isinstance(expr.condition, InTail)
             if of_run and has_tail:
                 self.tail_flags[of_run] = None

@@ -14,7 +14,7 @@ from inductor_safe.engines.native.lowering.anchors import Anchor
 from inductor_safe.engines.native.lowering.inlining import MOST_COST_PER_PASS
 from inductor_safe.ir.index import position_among
 from inductor_safe.ir.nest import DEEPEST_STRIP, Domain, Level, LoopKind
-from inductor_safe.ir.sizes import Hints, hint
+from inductor_safe.ir.sizes import Hints, Size, hint
 from inductor_safe.selection.tensors import Tensors
 
 # Past this a kernel runs out of registers and compiles slowly.
@@ -109,10 +109,15 @@ class Segment:
         """Anchors that sweep the same tensor, which one kernel would read once for both."""
         for leaf in anchor.leaves:
             layout = self.tensors.layout(leaf)
-            if layout and layout.numel == anchor.domain.elements:
+            if layout and self._is_about(layout.numel, anchor.domain.elements):
                 for other in self._readers[self.tensors.storage(leaf)][: -_SIBLINGS - 1 : -1]:
                     if other.domain.elements == anchor.domain.elements:
                         yield other
+
+    def _is_about(self, numel: Size, elements: Size) -> bool:
+        """So a tensor still counts as swept when it is padded, or its border is cut off."""
+        small, large = sorted(hint(size, self.tensors.hints) for size in (numel, elements))
+        return 4 * large <= 5 * small
 
     def _needed_by(self, group: Group) -> set[Group]:
         needed = {self._group[other] for a in group.anchors for other, _ in self._needs[a]}
