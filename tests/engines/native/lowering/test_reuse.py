@@ -44,9 +44,9 @@ def test_each_twin_gives_the_bits_of_its_op(dtype):
 
 def test_an_activation_takes_over_the_product_before_it():
     def fn(x, w):
-        return F.gelu(F.linear(x, w)), (x[0] @ w).t().sin(), F.gelu(x[1] @ w, approximate="tanh")
+        return F.gelu(F.linear(x, w)), (x[0] @ w).t().tan(), F.gelu(x[1] @ w, approximate="tanh")
 
-    assert overwriting(fn, torch.randn(3, 19, 33), torch.randn(33, 33)) == ["gelu", "gelu", "sin"]
+    assert overwriting(fn, torch.randn(3, 19, 33), torch.randn(33, 33)) == ["gelu", "gelu", "tan"]
 
 
 @pytest.mark.parametrize(
