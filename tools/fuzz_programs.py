@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import gc
 import itertools
 import logging
@@ -20,6 +21,7 @@ import random
 import re
 import sys
 import textwrap
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -262,9 +264,15 @@ def make_program(seed: int) -> RandomProgram:
     return RandomProgram(function, tuple(map(filled, [first, *source.choices(changes, k=2)])))
 
 
+@functools.cache
+def _code_of(text: str) -> types.CodeType:
+    return compile(text, "<string>", "exec", dont_inherit=True)
+
+
 def observe(program: RandomProgram, wrap: Callable[[Any], Any]) -> list[str]:
     world: dict[str, Any] = {"__name__": "program"}
-    exec(compile(program.world + program.function, "<string>", "exec", dont_inherit=True), world)
+    exec(_code_of(program.world), world)
+    exec(_code_of.__wrapped__(program.function), world)
     run, seen = wrap(world["f"]), []
     try:
         for change in program.changes:
@@ -317,6 +325,7 @@ def main() -> int:
     parser.add_argument("--backend", default=table_only)
     arguments = parser.parse_args()
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
+    judge(make_program(0), arguments.backend)  # It imports the rest of torch.
     gc.freeze()  # Collecting among torch's own objects would take half of the time.
     tally: collections.Counter[str] = collections.Counter()
     for seed in range(

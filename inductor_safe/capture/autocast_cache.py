@@ -58,14 +58,15 @@ class CastFinder:
         last_marker, pairs = self._found
         if marker is last_marker:
             casts = [
-                cast() if was() is now else None
+                cast() if was == now._cdata else None
                 for (was, cast), now in zip(pairs, weights, strict=True)
             ]
             if all(cast is not None for cast in casts):
                 return casts  # type: ignore[return-value]
         found = cached_casts(weights)
+        # The cache's own key. A weak reference to a weight would stop `swap_tensors`.
         self._found = (
             marker,
-            [(weakref.ref(w), weakref.ref(c)) for w, c in zip(weights, found, strict=True)],
+            [(w._cdata, weakref.ref(c)) for w, c in zip(weights, found, strict=True)],
         )
         return found

@@ -12,7 +12,7 @@ from inductor_safe.compat import required_of_torch
 
 # Private attributes that other modules read from torch's objects, by the class that has them.
 ATTRIBUTES = {
-    "Tensor": ("_base", "_cdata", "_is_view", "_version"),
+    "Tensor": ("_base", "_cdata", "_is_view", "_post_accumulate_grad_hooks", "_version"),
     "UntypedStorage": ("_cdata",),
     "ops.aten.add.Tensor": ("_dispatch_cache", "_op_dk", "_opname", "_schema"),
     "ops.aten.add": ("_op", "_qualified_op_name"),
@@ -118,3 +118,7 @@ def is_faking() -> bool:
 
 def in_function_transform() -> bool:
     return are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def has_leaf_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks) and tensor.is_leaf

@@ -24,6 +24,7 @@ with required_of_torch():
         decorators,
         eval_frame,
         external_utils,
+        guards,
         lookup_backend,
         output_graph,
         pgo,
@@ -236,6 +237,21 @@ def formula_of(size: torch.SymInt) -> tuple[str, list[Any]]:
     symbols = sorted(expression.free_symbols, key=str)
     text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     return text, [(known.get(symbol) or [None])[0] for symbol in symbols]
+
+
+def keys_of_modes() -> list[tuple[Any, bool, bool]]:
+    """Whether this thread includes, and excludes, the dispatch keys of autocast and inference."""
+    names = ("AutocastCPU", "ADInplaceOrView", "AutogradFunctionality", "AutogradOther")
+    included = torch._C._dispatch_tls_is_dispatch_key_included
+    excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+    keys = (getattr(torch.DispatchKey, name) for name in (*names, "AutogradNestedTensor"))
+    return [(key, included(key), excluded(key)) for key in keys]
+
+
+def set_keys_of_modes(keys: list[tuple[Any, bool, bool]]) -> None:
+    for key, is_included, is_excluded in keys:
+        torch._C._dispatch_tls_set_dispatch_key_included(key, is_included)
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, is_excluded)
 
 
 def has_default_stance() -> bool:

@@ -7,7 +7,6 @@ its own, which is tried again at growing intervals.
 from __future__ import annotations
 
 import contextvars
-import functools
 import math
 import statistics
 import time
@@ -27,7 +26,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.compat.kernels import profiler_enabled
 from inductor_safe.decisions import SLOWER, Cause
-from inductor_safe.dynamo.patching import always, is_ours, wrappers_of_ours
+from inductor_safe.dynamo.patching import always, in_place_of, is_ours, wrappers_of_ours
 from inductor_safe.dynamo.remedies import arguments_of, report_fallback
 from inductor_safe.fallback.fallback import because
 from inductor_safe.kernels.tuning import tuner
@@ -146,7 +145,6 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
             report_fallback(context.callback, because(Cause.NO_FASTER_COMPILED, detail))
         return result
 
-    @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
         has_gradients = torch.is_grad_enabled()
         # A checkpoint must save the same tensors when it repeats a call.
@@ -163,10 +161,7 @@ def _with_a_choice(wrap: Any, context: Any, function: Any) -> Any:
             return _run_for(race, context.callback, eager, args, kwargs)
         return compiled(*args, **kwargs)
 
-    eval_frame.skip_code(call.__code__)  # type: ignore[attr-defined]
-    # It stands in the place of Dynamo's wrapper, and is taken off as that one is.
-    vars(call).update(__wrapped__=vars(compiled)["__wrapped__"], _torchdynamo_wrapper_id=id(call))
-    return call
+    return in_place_of(compiled, call)
 
 
 PATCHES = (

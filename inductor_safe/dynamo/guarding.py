@@ -10,7 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import Node
 
+from inductor_safe.compat.core import has_storage, storage_address, tree_leaves
 from inductor_safe.compat.dynamo import (
     AttrSource,
     GetAttrBuiltinVariable,
@@ -96,11 +99,25 @@ def is_immutable(value: Any) -> bool:
     return (type(value) in _ATOMS and value == value) or isinstance(value, type)
 
 
+def item_types(value: Any) -> Any:
+    return tuple(map(item_types, value)) if type(value) is tuple else type(value)
+
+
 def is_plain(variable: Any) -> bool:
     """Whether it is a constant that nothing can change, and that runs no code of the program's."""
     cls = type_of(variable)
     may_be = cls in (*_ATOMS, tuple, frozenset, torch.Size, slice) or issubclass(cls, type)
     return may_be and variable.is_python_constant() and is_immutable(variable.as_python_constant())
+
+
+def fakes_of(node: Node) -> list[Tensor]:
+    return [v for v in tree_leaves(node.meta.get("example_value")) if isinstance(v, Tensor)]
+
+
+def shares_memory(one: Tensor, other: Tensor) -> bool:
+    if not (has_storage(one) and has_storage(other)):
+        return one is other
+    return storage_address(one) == storage_address(other)
 
 
 def has_effects(output: Any) -> bool:

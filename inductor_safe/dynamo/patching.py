@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import torch
 
-from inductor_safe.compat.dynamo import function_handlers
+from inductor_safe.compat.dynamo import eval_frame, function_handlers
 from inductor_safe.errors import UnsupportedTorchError
 from inductor_safe.fallback.limits import Limit
 
@@ -77,6 +77,14 @@ def wrappers_of_ours(backend: Any) -> list[Any]:
         inner = (getattr(backend, name, None) for name in _WRAPPER_ATTRIBUTES)
         backend = next((value for value in inner if value is not None), None)
     return []
+
+
+def in_place_of(compiled: Any, call: Any) -> Any:
+    """`call` stands in the place of Dynamo's wrapper, and is taken off as that one is."""
+    eval_frame.skip_code(call.__code__)
+    functools.update_wrapper(call, compiled)
+    vars(call).update(__wrapped__=vars(compiled)["__wrapped__"], _torchdynamo_wrapper_id=id(call))
+    return call
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from inductor_safe.compat.dynamo import (
     TensorVariable,
     TorchInGraphFunctionVariable,
     builder,
+    guards,
     pgo,
 )
-from inductor_safe.dynamo.patching import after, always, around, is_ours
+from inductor_safe.dynamo.patching import after, always, around, is_converting, is_ours
 from inductor_safe.host import collector
 from inductor_safe.kernels import native_code
 from inductor_safe.kernels.family import Problem
@@ -53,7 +54,13 @@ def _without_full_collections(convert: Any, converter: Any, *args: Any, **kwargs
         return convert(converter, *args, **kwargs)
 
 
+def _unmeasured(measure: Any, *args: Any) -> Any:
+    """Dynamo empties the CPU's caches to time the new guards, only for its log."""
+    return 0.0 if is_converting() else measure(*args)
+
+
 PATCHES = (
+    always(guards, "profile_guard_manager", _unmeasured),
     around(builder, "record_automatic_dynamic", _let_the_batch_change_too),
     after(TorchInGraphFunctionVariable, "call_function", _build_while_tracing),
     always(CatchErrorsWrapper, "__call__", _without_full_collections),

@@ -104,6 +104,11 @@ def _updates(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return not (is_passed_by and (args[1:] or kwargs)) and _reads_dicts(args[1:], {})
 
 
+def _leaves_sets_alone(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo would update a copy of a set of constants."""
+    return not (args and issubclass(type_of(args[0]), set))
+
+
 def _is_named(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and issubclass(type_of(args[0]), enum.Enum)
 
@@ -145,7 +150,10 @@ def _entries(names: str, rule: Rule, home: str = "") -> dict[str, Rule]:
 
 def _operators(names: str, rule: Rule) -> dict[str, Rule]:
     in_place = " ".join(f"i{name.rstrip('_')}" for name in names.split())
-    return _entries(f"{names} {in_place}", either(rule, _has_object), "_operator")
+    rule = either(rule, _has_object)
+    return _entries(names, rule, "_operator") | _entries(
+        in_place, both(rule, _leaves_sets_alone), "_operator"
+    )
 
 
 def _methods(cls: type, rule: Rule) -> dict[str, Rule]:
@@ -262,7 +270,8 @@ FAITHFUL: dict[str, Rule] = {
     ),
     "itertools.repeat": takes(ANY, INT),
     "itertools.count": takes(INT, INT),
-    **_entries("send throw close __next__", anything, "generator"),
+    **_entries("send throw", takes(ANY, ANY), "generator"),
+    **_entries("close __next__", takes(ANY), "generator"),
 }
 # The standard library and torch use these in ways that their flaws do not reach: `copy` keeps ids
 # only as keys, for example.

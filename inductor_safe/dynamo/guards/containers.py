@@ -25,7 +25,9 @@ from inductor_safe.dynamo.guarding import (
     guard,
     guard_together,
     is_in_program,
+    is_plain,
     moves_in,
+    type_of,
     value_at,
 )
 from inductor_safe.dynamo.patching import after, before, our_translator
@@ -36,7 +38,8 @@ _READ_ALL_KEYS = (operator.not_, operator.mod, str, repr, ascii, format)
 
 def _guard_missing_key(variable: Any, translator: Any, key: Any) -> None:
     if variable.source and key not in variable:
-        if key.is_python_constant() and isinstance(value_at(variable.source), dict):
+        is_hashable = is_plain(key) and type_of(key) is not slice
+        if is_hashable and isinstance(value_at(variable.source), dict):
             is_absent = key.as_python_constant() not in value_at(variable.source)
             if is_absent:
                 guard(variable.source, "DICT_NOT_CONTAINS", key=key.as_python_constant())

@@ -6,6 +6,7 @@ costs several misses. Here the facts are looked at again only when a dict has a 
 
 from __future__ import annotations
 
+import functools
 import gc
 import operator
 import re
@@ -19,7 +20,7 @@ from inductor_safe.compat.dynamo import (
     TypeDictSource,
     dict_version,
 )
-from inductor_safe.dynamo.guarding import guard, guard_that, source_for
+from inductor_safe.dynamo.guarding import guard, guard_that, item_types, source_for
 from inductor_safe.dynamo.remedies import notes
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -46,6 +47,16 @@ def guard_no_attribute(layer: Any, name: str) -> None:
 
 def guard_no_hooks(layer: Any) -> None:
     guard_no_attribute(layer, _ANY_HOOK)
+
+
+def guard_item_types(layer: Any, name: str, items: tuple[Any, ...]) -> None:
+    """Dynamo's guard on the tuple takes 1 and 1.0 for the same."""
+    notes("what layers lack", dict).setdefault(layer, set()).add((name, item_types(items)))
+
+
+def _keeps_item_types(facts: set[Any], layer: Any) -> bool:
+    tuples = (fact for fact in facts if type(fact) is tuple)
+    return all(item_types(getattr(layer, name, None)) == types for name, types in tuples)
 
 
 class _Classes:
@@ -103,7 +114,7 @@ class _Layers:
                     layer = _children(vars(layer))[key]
                 layers[id(layer)] = layer
                 hooks += [vars(layer)[name] for name in HOOKS if _ANY_HOOK in names]
-                if not names.isdisjoint(vars(layer)):
+                if not (names.isdisjoint(vars(layer)) and _keeps_item_types(names, layer)):
                     return False
             others = [layer for key, layer in layers.items() if key not in parents]
             seen = _Seen(others, list(parents.values()), hooks)
@@ -149,7 +160,10 @@ def install_guards(*_: Any, **__: Any) -> None:
             guard_that(root, _Layers(lacks).lack_the_same, text)
             continue
         for source, (_, names) in layers.items():
-            for name in names - {_ANY_HOOK}:
+            if tuples := {fact for fact in names if type(fact) is tuple}:
+                text = f"the tuples of {source.name} keep their items' types"
+                guard_that(source, functools.partial(_keeps_item_types, tuples), text)
+            for name in names - tuples - {_ANY_HOOK}:
                 guard(source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
             for name in HOOKS if _ANY_HOOK in names else ():
                 guard(AttrSource(source, name), "SEQUENCE_LENGTH")

@@ -51,6 +51,7 @@ from inductor_safe.dynamo.guarding import (
 from inductor_safe.dynamo.guards.dict_versions import (
     HOOKS,
     guard_class_entry,
+    guard_item_types,
     guard_no_attribute,
     guard_no_hooks,
     install_guards,
@@ -158,7 +159,10 @@ def _guard_lookup(variable: Any, translator: Any, name: str, *_: Any, **__: Any)
     set_on_class = guard_classes(type(value), name)
     if not type(value).__dictoffset__ or isinstance(value, type | types.MethodType):
         return set_on_class
-    names = list(object.__getattribute__(value, "__dict__"))
+    names = list(own := object.__getattribute__(value, "__dict__"))
+    is_layers_tuple = isinstance(value, nn.Module) and type(own.get(name)) is tuple
+    if is_layers_tuple and value_at(variable.source) is value:
+        guard_item_types(variable.source, name, own[name])
     if name in names or translator.output.side_effects.has_pending_mutation_of_attr(variable, name):
         return None
     if name == "__dict__" and not is_in_torch(translator) and value_at(variable.source) is value:

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node, Proxy
+from torch.fx import GraphModule, Node, Proxy
 from torch.fx.node import map_aggregate
 
 from inductor_safe.compat.core import tree_leaves
@@ -24,6 +24,7 @@ from inductor_safe.compat.dynamo import (
     output_graph,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
+from inductor_safe.dynamo.guarding import item_types
 from inductor_safe.dynamo.patching import always, around, before, is_ours
 from inductor_safe.dynamo.remedies import (
     break_graph,
@@ -34,7 +35,11 @@ from inductor_safe.dynamo.remedies import (
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONVERSIONS = ("", "!s", "!r", "!a")
 _DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod, divmod)
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+# Guards come to hold the formulas of their results.
+_DECISIONS = (
+    *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
+    *(torch.sym_int, math.floor, math.ceil, math.trunc, round, bool, operator.not_),
+)
 
 
 def _fixed(variable: Any, translator: Any) -> Any:
@@ -103,20 +108,16 @@ def _signs_of_zeros(value: Any) -> list[float]:
     return []
 
 
-def _kinds(value: Any) -> Any:
-    return [_kinds(item) for item in value] if type(value) is tuple else type(value)
-
-
 def _guard_signs(equals_match: Any, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
     equals_match(builder, guard, *args, **kwargs)
     if not is_ours(getattr(builder.check_fn_manager.output_graph, "compiler_fn", None)):
         return
-    # The tuples of torch's own layers hold sizes, and there are too many to afford this.
+    # Torch's own layers have too many tuples to afford this, so `dict_versions` guards those.
     if type(items := builder.get(guard)) is tuple and "BUILTIN" not in guard.source.name:
-        kinds = _kinds(items)
+        kinds = item_types(items)
         if any(isinstance(leaf, int | float) for leaf in tree_leaves(items)):
             builder.get_guard_manager(guard).add_lambda_guard(
-                lambda value: _kinds(value) == kinds,
+                lambda value: item_types(value) == kinds,
                 [f"the items of {guard.name} keep their types"],
                 guard.user_stack,
             )
@@ -128,25 +129,9 @@ def _guard_signs(equals_match: Any, builder: Any, guard: Any, *args: Any, **kwar
         )
 
 
-class _Complex(complex):
-    def __repr__(self) -> str:
-        """A graph's code holds this text, and Python's own loses the sign of a zero."""
-        return f"complex(float('{self.real}'), float('{self.imag}'))"
-
-
-def _spell_out_complex(output: Any, graph: Any, *_: Any, **__: Any) -> None:
-    for node in graph.graph.nodes:
-        if any(type(leaf) is complex for leaf in tree_leaves((node.args, node.kwargs))):
-            node.args, node.kwargs = map_aggregate(
-                (node.args, node.kwargs), lambda v: _Complex(v) if type(v) is complex else v
-            )
-            graph.recompile()
-
-
 @construct(
     "A constant 0.0 becomes -0.0, or a 1 in a tuple 1.0. Dynamo's guard takes them for the same.",
     Remedy.GUARD,
-    before(OutputGraph, "call_user_compiler", _spell_out_complex),
     always(GuardBuilder, "EQUALS_MATCH", _guard_signs),
 )
 def signed_zeros(wrap: Any) -> Any:
@@ -191,6 +176,44 @@ def builtin_min_and_max(wrap: Any) -> Any:
     return wrap(lambda a, b: max(a, b))(torch.ones(()), torch.tensor(torch.nan))
 
 
+class _Complex(complex):
+    def __repr__(self) -> str:
+        """Python's own text loses the sign of a zero."""
+        return f"complex(float('{self.real}'), float('{self.imag}'))"
+
+
+def _spell_out(node: Node) -> None:
+    if any(type(leaf) is complex for leaf in tree_leaves((node.args, node.kwargs))):
+        node.args, node.kwargs = map_aggregate(
+            (node.args, node.kwargs), lambda v: _Complex(v) if type(v) is complex else v
+        )
+    if getattr(node.target, "__module__", None) != "_operator":
+        return
+    name, left = node.target.__name__, node.args[0]  # type: ignore[union-attr]
+    example = left.meta.get("example_value") if isinstance(left, Node) else left
+    plain = vars(operator).get(f"__{name[1:]}__") if name.startswith("i") else None
+    if plain and example is not None and not hasattr(example, f"__{name}__"):
+        node.target = plain  # `a += b` would bind the name `a` anew.
+    if node.target is operator.pow and not isinstance(left, Node):
+        node.target = pow
+
+
+def _spell_out_graph(output: Any, graph: Any, *_: Any, **__: Any) -> None:
+    for module in (module for module in graph.modules() if isinstance(module, GraphModule)):
+        for node in module.graph.nodes:
+            _spell_out(node)
+        module.recompile()
+
+
+@construct(
+    "A graph's code writes an operator so that it means something else, as in `-2 ** x`.",
+    Remedy.TRACE,
+    before(OutputGraph, "call_user_compiler", _spell_out_graph),
+)
+def operators_as_text(wrap: Any) -> Any:
+    return wrap(lambda x: (-2) ** x)(torch.arange(3))
+
+
 def _hide_floats(insert_asserts: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     """It passes over a node that has no example value."""
     hidden: dict[Any, Any] = {}
@@ -229,24 +252,29 @@ def _roundings(node: Node) -> int:
     operands = list(filter(_is_symbolic, node.all_input_nodes))
     if not operands or not isinstance(node.meta["example_value"], torch.SymFloat):
         return 0
-    return 1 + any(
-        n.op != "placeholder" and any(map(_is_symbolic, n.all_input_nodes)) for n in operands
-    )
+    if node.target is torch.sym_float:
+        return _roundings(operands[0])
+    inner = (n for n in operands if isinstance(n.meta["example_value"], torch.SymFloat))
+    return 1 + any(n.target is not torch.sym_float and _has_operands(n) for n in inner)
 
 
-def _refuse_comparison(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
-    if not any(target is comparison for comparison in _COMPARISONS):
+def _has_operands(node: Node) -> bool:
+    return any(map(_is_symbolic, node.all_input_nodes))
+
+
+def _refuse_decision(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
+    if not any(target is decision for decision in _DECISIONS):
         return
     nodes = [arg.node for arg in args if isinstance(arg, Proxy)]
     # Sympy has nothing to rearrange in a single operation.
     if all(map(_is_symbolic, nodes)) and sum(map(_roundings, nodes)) > 1:
-        leave_to_python("a comparison of arithmetic on floats that change")
+        leave_to_python("a comparison or rounding of arithmetic on floats that change")
 
 
 @construct(
-    "A condition on arithmetic with changing floats is simplified as if floats did not round.",
+    "A condition or a size from changing floats is simplified as if floats did not round.",
     Remedy.BREAK,
-    before(OutputGraph, "create_proxy", _refuse_comparison),
+    before(OutputGraph, "create_proxy", _refuse_decision),
 )
 def conditions_on_floats(wrap: Any) -> Any:
     run = wrap(lambda x, a, b: x + 1 if a + b - a == b else x * 3, dynamic=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import random
 import threading
 import types
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from inductor_safe.compat.dynamo import (
     AttrSource,
     CallFunctionNoArgsSource,
+    CatchErrorsWrapper,
     ConstantVariable,
     ContextVarVariable,
     InstructionTranslatorBase,
@@ -38,8 +40,9 @@ from inductor_safe.dynamo.guarding import (
     package_of,
     source_for,
 )
-from inductor_safe.dynamo.patching import always, around, before, is_converting
+from inductor_safe.dynamo.patching import always, around, before, conversion, is_converting
 from inductor_safe.dynamo.remedies import EarlierCall, leave_to_python, notes
+from inductor_safe.host import forking
 
 # Their caches hold only what the arguments determine, and nobody writes to it.
 _PURE_CACHES = ("torch", "einops")
@@ -79,14 +82,50 @@ def _keep_draws(trace_frame: Any, *args: Any, **kwargs: Any) -> Any:
     return trace_frame(*args, **kwargs)
 
 
+class _SkippedRewind:
+    """Stands in for `random.setstate` until Dynamo's C++ calls it, right after a compilation."""
+
+    def __init__(self) -> None:
+        self._threads: set[int] = set()
+        self._lock, self._set_state = forking.lock(), random.setstate
+
+    def expect(self) -> None:
+        with self._lock:
+            if random.setstate is not self:
+                self._set_state, random.setstate = random.setstate, self
+            self._threads.add(threading.get_ident())
+
+    def __call__(self, state: Any) -> None:
+        if threading.get_ident() not in self._threads:
+            return self._set_state(state)
+        with self._lock:
+            self._threads.remove(threading.get_ident())
+            if not self._threads:
+                random.setstate = self._set_state
+
+
+_skipped_rewind = _SkippedRewind()
+
+
+def _keep_pythons_draws(convert: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return convert(*args, **kwargs)
+    finally:
+        # Where the graph may not break, Dynamo's own model of `random` draws while it traces.
+        if is_converting() and not conversion().limits:
+            _skipped_rewind.expect()
+
+
 @construct(
-    "Another thread draws during a compilation. Dynamo rewinds torch's generator, so it draws the "
-    "same numbers again.",
+    "Another thread draws during a compilation. Dynamo rewinds torch's and Python's generators, so "
+    "it draws the same numbers again.",
     Remedy.TRACE,
+    always(CatchErrorsWrapper, "__call__", _keep_pythons_draws),
     always(convert_frame, "trace_frame", _keep_draws),
 )
 def draws_of_other_threads(wrap: Any) -> Any:
-    drawer = threading.Thread(target=torch.rand, args=(1,))
+    random.seed(0)
+    drawer = threading.Thread(target=lambda: (torch.rand(1), random.random()))
 
     @torch.compiler.assume_constant_result
     def wait_for_drawer() -> None:
@@ -95,7 +134,7 @@ def draws_of_other_threads(wrap: Any) -> Any:
             drawer.join()
 
     wrap(lambda x: (wait_for_drawer(), x + 1))(torch.ones(2))
-    return torch.rand(1)
+    return torch.rand(1), random.random()
 
 
 def _ask_the_cache(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from inductor_safe.dynamo.torch_semantics import (  # noqa: F401
     custom_functions,
     exceptions,
     optimizers,
+    overrides,
     quantized,
     questions,
     regions,

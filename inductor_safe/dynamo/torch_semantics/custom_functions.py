@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from inductor_safe.compat.core import in_function_transform
+from inductor_safe.compat.core import in_function_transform, tree_leaves
 from inductor_safe.compat.dynamo import (
     AttrSource,
     AutogradFunctionVariable,
@@ -30,7 +30,14 @@ from inductor_safe.compat.dynamo import (
     wrap_fx_proxy,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import guard, is_programs, source_for, type_of
+from inductor_safe.dynamo.guarding import (
+    fakes_of,
+    guard,
+    is_programs,
+    shares_memory,
+    source_for,
+    type_of,
+)
 from inductor_safe.dynamo.patching import around, before, once, our_call
 from inductor_safe.dynamo.remedies import leave_to_python, may_break_graph
 from inductor_safe.dynamo.torch_semantics.regions import call
@@ -96,6 +103,18 @@ def _is_differentiated(args: Any, kwargs: Any) -> bool:
     return (torch.is_grad_enabled() and needs_gradient) or in_function_transform()
 
 
+def _keeps_unsaved(node: Any) -> bool:
+    """`backward` sees later writes to an argument or a result that is an attribute of `ctx`."""
+    results = fakes_of(node)
+    reachable = [*results, *(fake for given in node.all_input_nodes for fake in fakes_of(given))]
+    kept = tree_leaves([getattr(result.grad_fn, "__dict__", {}) for result in results])
+    return any(
+        isinstance(value, torch.Tensor) and shares_memory(value, other)
+        for value in kept
+        for other in reachable
+    )
+
+
 def _call_as_written(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     cls = variable.fn_cls
     if is_programs(cls) and any("apply" in vars(c) for c in cls.__mro__ if is_programs(c)):
@@ -109,7 +128,10 @@ def _call_as_written(variable: Any, translator: Any, args: Any, kwargs: Any) -> 
             guard(AttrSource(source_for(cls), name), "CLOSURE_MATCH")
         operands = utils.proxy_args_kwargs(args, {})
         proxy = translator.output.create_proxy("call_function", whole_function(cls), *operands)
-        return wrap_fx_proxy(translator, proxy)
+        result = wrap_fx_proxy(translator, proxy)
+        if _keeps_unsaved(proxy.node):
+            leave_to_python("an `autograd.Function` that keeps a tensor without saving it")
+        return result
     names = {name for method in methods.values() for name in method.__code__.co_names}
     if may_break_graph() or in_function_transform() or "set_materialize_grads" in names:
         leave_to_python("an `autograd.Function` that reaches Python state")

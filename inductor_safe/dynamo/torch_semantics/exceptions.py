@@ -28,6 +28,9 @@ from inductor_safe.dynamo.remedies import (
 )
 from inductor_safe.fallback.limits import Limit, users_line
 
+# Dynamo wraps any other error of its own in the first of these.
+_FAILURES = (InternalTorchDynamoError, UncapturedHigherOrderOpError, AssertionError, IndexError)
+
 
 def _with_stand_ins(arguments: Any, stand_in: float) -> Any:
     def replaced(value: Any) -> Any:
@@ -93,7 +96,7 @@ def _skip_if_failed(convert: Any, converter: Any, frame: Any, *args: Any, **kwar
             what = "Dynamo raises the program's error as a class of its own"
             Limit(what, DROP_FULLGRAPH, users_line(getattr(error, "real_stack", None) or ())).warn()
         raise
-    except (InternalTorchDynamoError, UncapturedHigherOrderOpError, AssertionError) as error:
+    except _FAILURES as error:
         may_skip = hasattr(converter._torchdynamo_orig_backend, "_inner_convert")  # not fullgraph
         if not (may_skip and is_ours(converter)):
             raise

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from inductor_safe.compat.dynamo import (
+    DynamoContext,
     GradModeVariable,
     InstructionTranslatorBase,
     InvokeSubgraphHigherOrderVariable,
@@ -17,6 +20,8 @@ from inductor_safe.compat.dynamo import (
     TorchInGraphFunctionVariable,
     UserFunctionVariable,
     eval_frame,
+    keys_of_modes,
+    set_keys_of_modes,
     trace_rules,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
@@ -29,7 +34,7 @@ from inductor_safe.dynamo.guarding import (
     package_of,
     type_of,
 )
-from inductor_safe.dynamo.patching import after, always, before, is_ours
+from inductor_safe.dynamo.patching import after, always, before, in_place_of, is_ours
 from inductor_safe.dynamo.remedies import EarlierCall, attempt, leave_frame_to_python, notes
 
 _MODES = (torch.autocast, torch.set_grad_enabled, torch.inference_mode)
@@ -171,3 +176,48 @@ def kept_modes(wrap: Any) -> Any:
     with torch.enable_grad():
         wrap(lambda x: (x + 1, torch.no_grad()))(torch.ones(2))
         return torch.is_grad_enabled()
+
+
+# The dispatch keys of the call that is returning, if it has left a mode switched on or off.
+_returning = threading.local()
+_set_keys = torch.compiler.disable(set_keys_of_modes)
+
+
+def _watch_modes() -> Callable[[], None]:
+    modes = torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled()
+
+    def look_again() -> None:
+        if (torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled()) != modes:
+            _returning.keys = keys_of_modes()
+
+    return look_again
+
+
+def _keep_modes(wrap: Any, context: Any, function: Any) -> Any:
+    compiled = wrap(context, function)
+    if not is_ours(context.callback) or type(compiled) is not types.FunctionType or context.export:
+        return compiled
+    if _watch_modes not in context.enter_exit_hooks:
+        context.enter_exit_hooks.append(_watch_modes)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = compiled(*args, **kwargs)
+        finally:  # A graph that raises leaves its regions open, and Dynamo rightly closes those.
+            keys = _returning.__dict__.pop("keys", None)
+        if keys:
+            _set_keys(keys)
+        return result
+
+    return in_place_of(compiled, call)
+
+
+@construct(
+    "A function returns with autocast or inference mode switched on or off. Dynamo undoes that.",
+    Remedy.TRACE,
+    always(DynamoContext, "__call__", _keep_modes),
+)
+def lasting_modes(wrap: Any) -> Any:
+    with torch.autocast("cpu"):
+        wrap(lambda x: (x + 1, torch.set_autocast_enabled("cpu", False)))(torch.ones(2))
+        return torch.is_autocast_enabled("cpu")

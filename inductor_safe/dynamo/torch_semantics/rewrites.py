@@ -212,14 +212,14 @@ def _check_call(translator: Any, function: Any, *_: Any) -> None:
     called = function_of(function)
     if called is torch.get_autocast_dtype or called is torch.autocast:
         guard(CallFunctionNoArgsSource(source_for(_autocast_dtype)), "ID_MATCH")
-    elif called is shape_as_tensor:
-        leave_to_python("`_shape_as_tensor`")
+    elif called is shape_as_tensor or called is torch.nn.Buffer:
+        leave_to_python(f"`{called.__name__}`")
     elif any(called is setter for setter in _SET_DEFAULTS):
         leave_to_python("a change of torch's default dtype")
 
 
 @construct(
-    "A default dtype changes, or a shape is asked for as a tensor.",
+    "A default dtype changes, a shape is asked for as a tensor, or a tensor is marked as a buffer.",
     Remedy.GUARD,
     before(InstructionTranslatorBase, "call_function", _check_call),
 )

@@ -1,37 +1,31 @@
-"""A tensor's class, constructor, strides and `data`, as Python code sees them."""
+"""A tensor's constructor, attributes, strides and `data`, as Python code sees them."""
 
 from __future__ import annotations
 
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.overrides import TorchFunctionMode
 
-from inductor_safe.compat.core import storage_address, tree_leaves
+from inductor_safe.compat.core import storage_address
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
     InstructionTranslatorBase,
-    OutputGraph,
     SetAttrBuiltinVariable,
     SideEffects,
     TensorVariable,
     UserDefinedClassVariable,
-    count_function_modes,
     is_contiguous_or_false,
-    pop_function_mode,
-    push_function_mode,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import (
+    fakes_of,
     guard,
     guard_that,
     is_in_program,
-    is_programs,
     next_opname,
     type_of,
     value_at,
@@ -47,7 +41,6 @@ from inductor_safe.dynamo.remedies import (
 _LAYOUT_QUESTIONS = ("is_contiguous", "stride", "dim_order")
 # Dynamo's guard on a tensor covers none of these.
 _HISTORY = ("is_leaf", "retains_grad", "output_nr", "grad_fn", "_base")
-_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
 def _shape_from_size(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
@@ -69,10 +62,6 @@ def legacy_constructors(wrap: Any) -> Any:
     return wrap(lambda x: torch.Tensor(x.shape).fill_(1))(torch.ones(3, 2))
 
 
-def _fakes(node: Node) -> list[Tensor]:
-    return [v for v in tree_leaves(node.meta.get("example_value")) if isinstance(v, Tensor)]
-
-
 def _ancestry(node: Node) -> Iterator[Node]:
     seen, pending = {node}, [node]
     while pending:
@@ -83,10 +72,10 @@ def _ancestry(node: Node) -> Iterator[Node]:
 
 def _has_known_layout(node: Node) -> bool:
     """Inputs' strides are guarded, and those of views follow from their bases'."""
-    operands = [operand for operand in node.all_input_nodes if _fakes(operand)]
+    operands = [operand for operand in node.all_input_nodes if fakes_of(operand)]
     if node.op == "placeholder" or node.target == "contiguous" or not operands:
         return True
-    homes = {storage_address(fake) for fake in (*_fakes(node), *_fakes(operands[0]))}
+    homes = {storage_address(fake) for fake in (*fakes_of(node), *fakes_of(operands[0]))}
     return len(homes) == 1 and _has_known_layout(operands[0])
 
 
@@ -94,7 +83,7 @@ def _refuse_layout(variable: Any, translator: Any, name: str, *_: Any, **__: Any
     if name not in _LAYOUT_QUESTIONS or _has_known_layout(node := variable.as_proxy().node):
         return
     # Fake kernels go wrong where operands' layouts compete. Nothing less is worth a warning.
-    fakes = (fake for earlier in _ancestry(node) for fake in _fakes(earlier))
+    fakes = (fake for earlier in _ancestry(node) for fake in fakes_of(earlier))
     if may_break_graph() or not all(map(is_contiguous_or_false, fakes)):
         leave_to_python("the strides of a tensor that the function has computed")
 
@@ -212,7 +201,7 @@ def history_of_inputs(wrap: Any) -> Any:
 def _same_tensor(result: Any, operand: Any) -> Any:
     """An in-place op gives back its operand. Dynamo would give a second model of it."""
     are_tensors = type(result) is TensorVariable and type(operand.realize()) is TensorVariable
-    if are_tensors and _fakes(result.as_proxy().node)[0] is _fakes(operand.as_proxy().node)[0]:
+    if are_tensors and fakes_of(result.as_proxy().node)[0] is fakes_of(operand.as_proxy().node)[0]:
         return operand.realize()
     return result
 
@@ -283,7 +272,7 @@ def _refuse_data(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
         leave_to_python("an assignment to a tensor's `data`")
     if is_named and args[1].as_python_constant() == "grad" and may_break_graph():
         tensors = [arg for arg in args[::2] if isinstance(arg, TensorVariable)]
-        if len({(t.dtype, str(_fakes(t.as_proxy().node)[0].shape)) for t in tensors}) > 1:
+        if len({(t.dtype, str(fakes_of(t.as_proxy().node)[0].shape)) for t in tensors}) > 1:
             leave_to_python("a `grad` that may not fit its tensor")
 
 
@@ -318,87 +307,3 @@ def tensor_hooks(wrap: Any) -> Any:
     gains, x = [1], torch.ones(2, requires_grad=True)
     total, gains[0] = wrap(hooked)(x), 3
     return torch.autograd.grad(total, x)
-
-
-def _overridden(variable: Any) -> set[str]:
-    """The methods of `Tensor` that a subclass of the program's defines anew."""
-    if not isinstance(variable, TensorVariable):
-        return set()
-    return {
-        name
-        for owner in type_of(variable).__mro__
-        if is_programs(owner)
-        for name, member in vars(owner).items()
-        if isinstance(member, types.FunctionType | property) and hasattr(Tensor, name)
-    }
-
-
-def _refuse_operator(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
-    name = getattr(builtin.fn, "__name__", "").strip("_")
-    name = {"truth": "bool", "not": "bool"}.get(name, name)
-    plain = name[1:] if name.startswith("i") and hasattr(Tensor, f"__{name[1:]}__") else name
-    methods = {f"__{name}__", f"__{plain}__", f"__r{plain}__"}
-    if plain in _MIRRORED:
-        methods.add(f"__{_MIRRORED[plain]}__")
-    if any(_overridden(arg) & methods for arg in args[:2]):
-        leave_to_python("an operator that a subclass of `Tensor` defines")
-
-
-def _refuse_method(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
-    is_explicit = translator.f_code.co_name in (name, "__torch_function__")  # as through super()
-    if name.startswith("__") and not is_explicit and name in _overridden(variable):
-        leave_to_python("an operator that a subclass of `Tensor` defines")
-
-
-@construct(
-    "A subclass of `Tensor` defines an operator, such as `__add__`. Dynamo calls `Tensor`'s.",
-    Remedy.BREAK,
-    before(BuiltinVariable, "call_function", _refuse_operator),
-    before(BuiltinVariable, "_handle_insert_op_in_graph", _refuse_operator),
-    before(TensorVariable, "call_method", _refuse_method),
-)
-def subclass_operators(wrap: Any) -> Any:
-    class Angle(Tensor):
-        def __add__(self, other: Any) -> Any:
-            return torch.add(self, other).remainder(6)
-
-    return wrap(lambda x: x + 5)(torch.full((2,), 3).as_subclass(Angle)).tolist()
-
-
-def _without_modes(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    compiled = compile_graph(output, *args, **kwargs)
-    if not output.torch_function_mode_stack:
-        return compiled
-
-    def run(*inputs: Any) -> Any:
-        modes = [pop_function_mode() for _ in range(count_function_modes())]
-        try:
-            return compiled(*inputs)
-        finally:
-            for mode in reversed(modes):
-                push_function_mode(mode)
-
-    return run
-
-
-def _keep_subclasses_out(output: Any, *_: Any, **__: Any) -> None:
-    """Dynamo does so only if it has come here through the subclass, and not after a break."""
-    if not current_translator().symbolic_torch_function_state.torch_function_subclass_enabled:
-        output.torch_function_subclass_inlined = True
-
-
-@construct(
-    "A `__torch_function__` is traced into the graph, and then acts on it again.",
-    Remedy.TRACE,
-    before(OutputGraph, "create_proxy", _keep_subclasses_out),
-    around(OutputGraph, "call_user_compiler", _without_modes),
-)
-def function_modes(wrap: Any) -> Any:
-    class OneMore(TorchFunctionMode):
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            return result + 1 if func is torch.mm else result
-
-    x = torch.ones(1, 1)
-    with OneMore():
-        return wrap(lambda x: torch.mm(x, x))(x)

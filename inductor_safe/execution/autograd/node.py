@@ -20,6 +20,7 @@ from inductor_safe.capture.signature import Guard, Values
 from inductor_safe.compat.core import (
     DisableAutocast,
     get_current_graph_task_keep_graph,
+    has_leaf_hooks,
     has_storage,
     top_saved_tensors_default_hooks,
 )
@@ -58,6 +59,7 @@ class TrainingSpecialization(Specialization):
         constant = [i for i in only_read if not getattr(specs[i], "requires_grad", False)]
         copied, eager = constant[:_MOST_COPIED_INPUTS], builder.fallback.eager
         self.forward = ForwardPass(plan, request, len(specs), eager, self.edges, only_read, copied)
+        self._differentiable = {index for index in self.edges if index < len(specs)}
         self.limits = AutogradLimits(builder.graph)
         self._has_output_hooks = any(root.follows for root in plan.roots)
         self._programs: dict[BackwardRequest, list[tuple[Guard, BuiltBackward]]] = {}
@@ -81,6 +83,9 @@ class TrainingSpecialization(Specialization):
             return self._needs_eagers_nodes
         if hooks is None and torch.is_anomaly_enabled():
             return "in some calls anomaly detection is on"
+        # One node hands over all gradients at once, and autograd would pick another order.
+        if sum(1 for index in self._differentiable if has_leaf_hooks(args[index])) > 1:
+            return "in some calls several of its leaves have hooks, which must run in eager's order"
         return super().why_eager(args)
 
     def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 from inductor_safe.capture.signature import Values
 from inductor_safe.compat.core import current_graph_task_id
@@ -70,6 +71,8 @@ class SavedByNode:
         elif self._recomputed_in not in (None, current_graph_task_id()):
             token, *originals = ctx.saved_tensors
             self._saved = found = token.untyped_storage().saved
+            if len(_with_history(found)) != len(originals):
+                raise CheckpointError("a recomputation had other inputs than its forward pass")
             found.start.adopt(dict(zip(_with_history(found), originals, strict=True)))
             self._recomputed_in = current_graph_task_id()
         assert self._saved is not None

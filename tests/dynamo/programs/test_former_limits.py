@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from tests.dynamo.programs.harness import scenario
 
@@ -153,3 +154,75 @@ def test_gradients_are_reached_through_what_an_update_gives_back(wrap):
     sum(weight.square().sum() for weight in weights).backward()
     wrap(update)(*weights)
     return weights, [weight.grad for weight in weights]
+
+
+@scenario(may_skip_capture=True)
+def test_a_mode_that_a_function_leaves_switched_on(wrap):
+    def start(mode, x):
+        mode.__enter__()
+        return x @ x
+
+    x, seen = torch.ones(2, 2, requires_grad=True), []
+    for mode in (torch.autocast("cpu"), torch.inference_mode()):
+        seen.append(wrap(start)(mode, x))
+        seen += [y := x @ x, y.is_inference(), y.requires_grad]
+        wrap(lambda mode, x: (x + 1, mode.__exit__(None, None, None)))(mode, x)
+        seen += [y := x @ x, y.is_inference(), y.requires_grad]
+    return seen
+
+
+@scenario(may_skip_capture=True)
+def test_a_function_reads_an_unsaved_tensor_as_it_is_in_the_backward_pass(wrap):
+    class Clipped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bound):
+            ctx.bound = bound
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient.minimum(ctx.bound), None
+
+    x, bound = torch.randn(9, requires_grad=True), torch.tensor(1.0)
+    y = wrap(lambda x: Clipped.apply(x * 2, bound).square())(x)
+    bound.fill_(0.25)
+    return torch.autograd.grad(y.sum(), x)
+
+
+@scenario()
+def test_a_checkpoint_whose_list_has_grown_raises_eagers_error(wrap):
+    def dense(x):
+        features = [x]
+        for _ in range(2):
+            features.append(checkpoint(block, features, use_reentrant=False))
+        return features[-1]
+
+    def block(features):
+        return layer(sum(features)).tanh()
+
+    layer = nn.Linear(4, 4)
+    with pytest.raises(CheckpointError):
+        wrap(dense)(torch.ones(2, 4)).sum().backward()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_tensors_can_be_swapped_after_a_call(autocast):
+    layer, x = nn.Linear(4, 4), torch.ones(2, 4)
+    run = torch.compile(layer, backend="inductor_safe")
+    with torch.autocast("cpu", enabled=autocast):
+        run(x).sum().backward()
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.eye(4)))
+    torch.utils.swap_tensors(x, torch.full((2, 4), 2.0))
+    with torch.autocast("cpu", enabled=autocast):
+        assert torch.equal(run(x), layer(x))
+
+
+@scenario()
+def test_hooks_on_weights_run_in_eagers_order(wrap):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    run = wrap(model)
+    run(torch.ones(2, 4)).sum().backward()
+    for weight in model.parameters():
+        weight.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
+    run(torch.ones(2, 4)).sum().backward()
+    return [weight.grad for weight in model.parameters()]

@@ -101,4 +101,32 @@ PROGRAMS = {
         f = lambda x, step: x * (-1) ** step""",
     "zeros_in_complex_numbers": """
         f = lambda x: torch.view_as_real(x * complex(-0.0, 1) + x * complex(0, -0.0)).clone()""",
+    "negative_base": "f = lambda x: (-2) ** x.round() + (-0.5) ** x.long()",
+    "number_updated_by_a_tensor": """
+        args = ([1, x],)
+        def f(x, terms):
+            n = len(x)
+            total = n
+            total += x
+            return functools.reduce(operator.iadd, terms), total * n
+        def change(): args[0][0] = 2""",
+    "item_types_of_a_layer": """
+        layer = nn.Flatten()
+        layer.gains = (1, 2)
+        model = nn.Sequential(*(nn.Identity() for _ in range(20)), layer)
+        f = lambda x: model[:-1](x).long() * model[-1].gains[0]
+        def change(): layer.gains = (1.0, 2)""",
+    "item_types_of_a_lone_layer": """
+        layer = nn.Flatten()
+        layer.gains = (1, 2)
+        f = lambda x: x.long() * layer.gains[0]
+        def change(): layer.gains = (1.0, 2)""",
+    "size_from_floats_that_round": """
+        given = [(8, 0.75), (6, 0.5), (10, 0.9), (10, 0.9)]
+        def f(x, share):
+            kept = int(len(x) * (1 - share))
+            return x[:kept] * 2 if kept else -x
+        def call(run):
+            length, share = given.pop(0)
+            return run(torch.ones(length), share)""",
 }

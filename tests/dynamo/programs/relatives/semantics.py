@@ -135,4 +135,18 @@ PROGRAMS = {
             try:
                 while True: x = x + 1; check(x)
             except OverflowError: return x""",
+    "set_updated_in_place": """
+        state = Box(pruned={1, 2})
+        seen = state.pruned
+        def f(x):
+            y = x + 1
+            state.pruned -= {len(state.pruned)}
+            return y * len(state.pruned)""",
+    "slice_as_a_key": """
+        class Table(dict):
+            def __missing__(self, key): return 9
+        table = Table(a=1)
+        def f(x):
+            try: return x * table[1:]
+            except TypeError: return x + 1""",
 }

@@ -294,4 +294,10 @@ PROGRAMS = {
             with torch.autocast('cpu') as mode: return x + 1, mode is None""",
     "setattr_gives_none": """
         f = lambda x: (x + 1, setattr(x, 'tag', 'a'))""",
+    "buffer_made_inside": """
+        layer = nn.Identity()
+        def f(x):
+            layer.last = nn.Buffer(x * 2)
+            return layer.last + 1
+        finish = lambda y: (y, list(layer.state_dict()))""",
 }
