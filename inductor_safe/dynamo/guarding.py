@@ -23,6 +23,7 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     LocalSource,
     SkipGuardSource,
+    SymNodeVariable,
     UserDefinedClassVariable,
     UserFunctionVariable,
     install_guard,
@@ -97,6 +98,12 @@ def is_immutable(value: Any) -> bool:
         return is_immutable((value.start, value.stop, value.step))
     # Containers find NaN by its identity, which Dynamo does not keep.
     return (type(value) in _ATOMS and value == value) or isinstance(value, type)
+
+
+def number_of(variable: Any) -> Any:
+    """The value of a constant, or that of a symbol, on which the compiled code then depends."""
+    is_symbolic = isinstance(variable, SymNodeVariable)
+    return variable.evaluate_expr() if is_symbolic else variable.as_python_constant()
 
 
 def item_types(value: Any) -> Any:

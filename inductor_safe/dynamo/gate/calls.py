@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -142,6 +143,26 @@ def _add_one_by_one(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return trace_instead(_ONE_BY_ONE[name], *args)
 
 
+@functools.lru_cache(maxsize=1024)
+def _signature(callee: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(callee)
+    except ValueError:  # CPython does not give one for every native function.
+        return None
+
+
+def _is_well_formed(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo's models often pass over arguments that Python would refuse."""
+    is_function = isinstance(getattr(callee, "__self__", None), types.ModuleType)
+    is_method = type(callee) in (types.MethodDescriptorType, types.WrapperDescriptorType)
+    if (is_function or is_method) and (signature := _signature(callee)):
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+    return True
+
+
 def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """None if Dynamo may go on, or else the result of the call."""
     callee, operands = _callee(function, args)
@@ -157,7 +178,8 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _refuse(callee, name or callee.__name__, ())
     if name is None or is_of_torch(callee) or trace_rules.is_callable_allowed(callee):
         return None
-    if name in FAITHFUL and FAITHFUL[name](operands, kwargs):
+    is_listed = name in FAITHFUL and _is_well_formed(callee, operands, kwargs)
+    if is_listed and FAITHFUL[name](operands, kwargs):
         return _add_one_by_one(name, operands, kwargs) if name in _ONE_BY_ONE else None
     rule = None if is_in_program(current_translator()) else FAITHFUL_IN_LIBRARIES.get(name)
     if rule and rule(operands, kwargs):

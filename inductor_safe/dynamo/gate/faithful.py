@@ -109,6 +109,16 @@ def _leaves_sets_alone(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return not (args and issubclass(type_of(args[0]), set))
 
 
+def _makes_no_cycle(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo would put a copy of a list into it, in the place of the list itself."""
+    return not any(arg.is_realized() and arg.realize() is args[0].realize() for arg in args[1:])
+
+
+def _makes_no_frozenset(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """As a constant it would leave the graph with its members in another order."""
+    return not (args and type_of(args[0]) is frozenset)
+
+
 def _is_named(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and issubclass(type_of(args[0]), enum.Enum)
 
@@ -160,11 +170,13 @@ def _methods(cls: type, rule: Rule) -> dict[str, Rule]:
     return _entries(" ".join(n for n in vars(cls) if not n.startswith("_")), rule, cls.__name__)
 
 
-_arithmetic = either(_numbers, _data, takes(TENSOR, KNOWN), takes(KNOWN, TENSOR))
-_of_sets = takes(Kind.SET | Kind.DICT, Kind.SET | Kind.DICT)
+_arithmetic = either(
+    _numbers, both(_data, _makes_no_frozenset), takes(TENSOR, KNOWN), takes(KNOWN, TENSOR)
+)
+_of_sets = both(takes(Kind.SET | Kind.DICT, Kind.SET | Kind.DICT), _makes_no_frozenset)
 _bitwise = either(both(_arithmetic, _has_one_type), _of_sets, takes(rest=CALLABLE | CONSTANT))
 _ordering = either(takes(rest=SCALAR | TENSOR), _comparable, _has_object)
-_subscript = takes(KNOWN, KNOWN, ANY)
+_subscript = both(takes(KNOWN, KNOWN, ANY), _makes_no_cycle)
 _one_iterable = takes(ITERABLE | CALLABLE)
 _lazy_function = takes(FUNCTION | CONSTANT, rest=ITERABLE)
 _ACCESS = "__getitem__ __setitem__ __delitem__"
@@ -222,7 +234,7 @@ FAITHFUL: dict[str, Rule] = {
         "match fullmatch search sub split findall", takes(OBJECT, rest=STR | INT), "Pattern"
     ),
     # Containers. `keys` has the gate for what they hash.
-    **_entries("list tuple set frozenset iter all any", _one_iterable),
+    **_entries("list tuple set iter all any", _one_iterable),
     "reversed": takes(CONTAINER | TENSOR | OBJECT),
     **_entries("dict collections.OrderedDict collections.defaultdict", _reads_dicts),
     "mappingproxy": anything,
@@ -230,7 +242,9 @@ FAITHFUL: dict[str, Rule] = {
     "slice": takes(rest=SCALAR | TENSOR),
     **_entries("getitem setitem delitem", _subscript, "_operator"),
     **_entries("attrgetter itemgetter", _data, "operator"),
-    **_entries(f"append insert pop clear copy reverse {_INSPECTION}", anything, "list"),
+    **_entries(f"clear copy reverse {_INSPECTION}", anything, "list"),
+    **_entries("append insert", _makes_no_cycle, "list"),
+    "list.pop": either(takes(KNOWN), both(takes(KNOWN, INT), lambda args, _: is_plain(args[1]))),
     **_entries(_ACCESS, _subscript, "list"),
     **_entries("list.__init__ dict.__init__ OrderedDict.__init__", both(_is_new, _updates)),
     "list.extend": takes(KNOWN, ITERABLE),
@@ -241,16 +255,21 @@ FAITHFUL: dict[str, Rule] = {
     **{
         f"{cls}.{name}": anything
         for cls in ("dict", "OrderedDict")
-        for name in f"get keys values items pop popitem clear fromkeys "
-        f"__contains__ {_ACCESS} {_INSPECTION}".split()
+        for name in f"get fromkeys __contains__ {_ACCESS} {_INSPECTION}".split()
     },
-    **_entries("dict.setdefault dict.copy OrderedDict.move_to_end", anything),
+    **_entries("keys values items clear", takes(ANY), "dict"),
+    **_entries("keys values items clear", takes(ANY), "OrderedDict"),
+    **_entries("dict.pop OrderedDict.pop", takes(ANY, ANY, ANY)),
+    **_entries("dict.popitem OrderedDict.popitem", takes(ANY, Kind.BOOL, last=Kind.BOOL)),
+    **_entries("dict.setdefault dict.copy", anything),
+    "OrderedDict.move_to_end": takes(ANY, ANY, Kind.BOOL, last=Kind.BOOL),
     **_entries("dict.update OrderedDict.update OrderedDict.setdefault", _updates),
     "OrderedDict.copy": each(lambda entries: type_of(entries) is OrderedDict),
-    **_entries("get keys values items", anything, "mappingproxy"),
+    **_entries("keys values items", takes(ANY), "mappingproxy"),
+    "mappingproxy.get": takes(ANY, ANY, ANY),
     **_entries("set.__contains__ frozenset.__contains__", anything),
     **_methods(set, takes(KNOWN, rest=Kind.SET | SEQUENCE)),
-    **_methods(frozenset, takes(KNOWN, rest=Kind.SET | SEQUENCE)),
+    **_entries("issubset issuperset isdisjoint", takes(KNOWN, Kind.SET | SEQUENCE), "frozenset"),
     **_entries("add discard remove", takes(KNOWN, KNOWN), "set"),
     "set.update": both(takes(KNOWN, CONTAINER | Kind.ITERATOR), lambda args, _: len(args) == 2),
     # Iterators. `iterators` has the gate for those that outlive a graph.
@@ -278,5 +297,6 @@ FAITHFUL: dict[str, Rule] = {
 FAITHFUL_IN_LIBRARIES: dict[str, Rule] = {
     **_entries("id hash sys.getrecursionlimit sys.exc_info weakref.ReferenceType", anything),
     **_entries("collections.deque deque.append deque.pop deque.popleft deque.extend", anything),
+    "frozenset": _one_iterable,
     "object.__reduce_ex__": _is_only_attributes,
 }

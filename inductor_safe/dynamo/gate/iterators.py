@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import types
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from inductor_safe.compat.dynamo import (
-    InstructionTranslator,
     InstructionTranslatorBase,
     ListIteratorVariable,
     LocalGeneratorObjectVariable,
     ObservedException,
     OutputGraph,
     PyCodegen,
+    SideEffects,
     VariableTracker,
     convert_frame,
     has_ended,
@@ -75,8 +74,8 @@ def _refuse_escape(_: Any, variable: Any) -> None:
         leave_frame_to_python("a new object's `__dict__` that outlives a graph")  # as a copy
 
 
-def _refuse_return(translator: Any, *_: Any) -> None:
-    if translator.stack:
+def _refuse_return(output: Any, translator: Any, *_: Any, **__: Any) -> None:
+    if translator.stack and translator.current_instruction.opname.startswith("RETURN"):
         _refuse_escape(None, translator.stack[-1])
 
 
@@ -91,7 +90,7 @@ def _may_get_tensors(has_tensor: Any, frame: Any) -> bool:
     Remedy.BREAK,
     after(InstructionTranslatorBase, "call_function", _note_origin),
     before(PyCodegen, "call_reconstruct", _refuse_escape),
-    before(InstructionTranslator, "_return", _refuse_return),
+    before(OutputGraph, "compile_subgraph", _refuse_return),
     always(convert_frame, "has_tensor_in_frame", _may_get_tensors),
     report="pytorch#146628, pytorch#198190",
 )
@@ -107,25 +106,13 @@ def escaping_generators(wrap: Any) -> Any:
 def _note_snapshot(_: Any, translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     made = translator.stack[-1]
     if function_of(function) is reversed and type(made) is ListIteratorVariable:
-        container = getattr(args[0], "dv_dict", args[0])  # the dict behind a view
-        if type_of(container) in (list, dict, OrderedDict):
-            _watch(made.items, container)
+        container = getattr(args[0], "dv_dict", args[0]).realize()  # the dict behind a view
+        notes("read in reverse", list).append((container, made))
 
 
-def _members(container: Any) -> list[Any]:
-    items = container.items
-    return list(items.values() if isinstance(items, dict) else items) if not callable(items) else []
-
-
-def _watch(read: list[Any], container: Any) -> None:
-    """`read` is the list that Dynamo's iterator goes through."""
-    notes("watched", dict)[id(read)] = read, container, _members(container)
-
-
-def _refuse_stale(iterator: Any, *_: Any) -> None:
-    if watched := notes("watched", dict).get(id(iterator.items)):
-        _, container, items = watched
-        if list(map(id, items)) != list(map(id, _members(container))):
+def _refuse_change(effects: Any, changed: Any) -> None:
+    for container, iterator in notes("read in reverse", list):
+        if container is changed and not iterator.is_exhausted:
             leave_frame_to_python("a change to a container that is being gone through")
 
 
@@ -133,8 +120,7 @@ def _refuse_stale(iterator: Any, *_: Any) -> None:
     "A list changes while it is read in reverse.",
     Remedy.BREAK,
     after(InstructionTranslatorBase, "call_function", _note_snapshot),
-    before(ListIteratorVariable, "tp_iternext_impl", _refuse_stale),
-    before(ListIteratorVariable, "unpack_var_sequence", _refuse_stale),
+    before(SideEffects, "mutation", _refuse_change),
 )
 def iterators_over_copies(wrap: Any) -> Any:
     def total(x: Any, gains: Any) -> Any:

@@ -32,6 +32,7 @@ from inductor_safe.dynamo.guarding import (
     guard_that,
     is_immutable,
     is_plain,
+    number_of,
     type_of,
 )
 from inductor_safe.dynamo.patching import before, our_translator
@@ -104,11 +105,9 @@ def _value_of(variable: Any) -> Any:
     variable = variable.realize()
     if type(variable) is NumpyScalarVariable:
         return variable.fixed()
-    if isinstance(variable, SymNodeVariable):
-        return variable.evaluate_expr(current_translator().output)
     if type_of(variable) in (list, tuple, torch.Size):
         return type_of(variable)(map(_value_of, variable.items))
-    return variable.as_python_constant()
+    return number_of(variable)
 
 
 def _computed(callee: Any, operands: Sequence[Any], kwargs: dict[str, Any]) -> Any:

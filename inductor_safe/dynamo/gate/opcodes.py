@@ -17,6 +17,7 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslator,
     InstructionTranslatorBase,
     OutputGraph,
+    VariableTracker,
     break_graph_if_unsupported,
     variables_base,
 )
@@ -30,7 +31,14 @@ from inductor_safe.dynamo.gate.kinds import (
     refuse_call,
 )
 from inductor_safe.dynamo.gate.values import OpaqueVariable
-from inductor_safe.dynamo.guarding import function_of, is_plain, is_programs, trace_instead, type_of
+from inductor_safe.dynamo.guarding import (
+    function_of,
+    is_plain,
+    is_programs,
+    number_of,
+    trace_instead,
+    type_of,
+)
 from inductor_safe.dynamo.patching import before, our_translator
 from inductor_safe.dynamo.remedies import attempt, leave_frame_to_python, leave_to_python
 
@@ -144,6 +152,24 @@ def _merge_keywords(handler: Handler, translator: Any, instruction: Any) -> None
     return handler(translator, instruction)
 
 
+def _spread(handler: Handler, translator: Any, instruction: Any) -> None:
+    """For `f(*range(n))`, Dynamo would pass the range's start, stop and step."""
+    place = -2 if instruction.arg in (1, None) else -1
+    if type_of(given := translator.stack[place]) is range:
+        bounds = (number_of(bound) for bound in given.items)
+        translator.stack[place] = VariableTracker.build(translator, tuple(range(*bounds)))
+    handler(translator, instruction)
+
+
+_LOOK_AT_OPERANDS = {
+    "BUILD_SLICE": _build_slice,
+    "CALL_FUNCTION_EX": _spread,
+    "DICT_MERGE": _merge_keywords,
+    "DICT_UPDATE": _merge_keywords,
+    "MATCH_CLASS": _match_class,
+}
+
+
 def _resumable(handler: Handler, *, push: bool = True) -> Handler:
     """Dynamo would leave the rest of the function to Python."""
     return break_graph_if_unsupported(push=push, msg_prefix="Python applies this operator")(handler)
@@ -163,12 +189,8 @@ def _table(cls: Any) -> list[Handler]:
             table[opcode] = _resumable(functools.partial(_search, table[opcode]))
         elif name == "DELETE_ATTR":
             table[opcode] = _resumable(table[opcode], push=False)
-        elif name == "BUILD_SLICE":
-            table[opcode] = functools.partial(_build_slice, table[opcode])
-        elif name in ("DICT_MERGE", "DICT_UPDATE"):
-            table[opcode] = functools.partial(_merge_keywords, table[opcode])
-        elif name == "MATCH_CLASS":
-            table[opcode] = functools.partial(_match_class, table[opcode])
+        elif name in _LOOK_AT_OPERANDS:
+            table[opcode] = functools.partial(_LOOK_AT_OPERANDS[name], table[opcode])
         elif name == "BINARY_OP" or name.startswith("UNARY_"):
             table[opcode] = _resumable(table[opcode])
     return table

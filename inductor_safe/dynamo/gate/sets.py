@@ -9,7 +9,7 @@ import torch
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     InstructionTranslatorBase,
-    ListVariable,
+    PyCodegen,
     SetVariable,
     create_instruction,
 )
@@ -100,14 +100,12 @@ def _refuse_order(variable: Any, *_: Any) -> None:
         leave_to_python("the order of a set")
 
 
-def _rebuild_in_turn(reconstruct: Any, variable: Any, codegen: Any) -> None:
+def _rebuild_in_turn(codegen: Any, variable: Any) -> bool | None:
     """Dynamo would add the members in an order of its own, which settles collisions otherwise."""
     if type(variable) is not SetVariable:
-        return reconstruct(variable, codegen)
-    if len(variable.items) > 1 and not {variable} & {
-        *_built_in_turn(),
-        *notes("sets in order", dict),
-    }:
+        return None
+    is_known = variable in _built_in_turn() or variable in notes("sets in order", dict)
+    if len(variable.items) > 1 and not is_known:
         leave_frame_to_python("a set whose order is not known, and that outlives a graph")
     first = [
         key for key in notes("orders of insertion", dict).get(variable, ()) if key in variable.items
@@ -115,11 +113,7 @@ def _rebuild_in_turn(reconstruct: Any, variable: Any, codegen: Any) -> None:
     members = list(dict.fromkeys([*first, *variable.items]))
     codegen.foreach([key.vt for key in members])
     codegen.append_output(create_instruction("BUILD_SET", arg=len(members)))
-
-
-def _refuse_extension(variable: Any, translator: Any, name: str, args: Any, *_: Any) -> None:
-    if name == "extend" and args and isinstance(args[0], SetVariable):
-        _refuse_order(args[0].realize())
+    return True
 
 
 def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: Any) -> Any:
@@ -143,8 +137,7 @@ def _inside_method(call: Any, variable: Any, translator: Any, name: str, *args: 
     Remedy.TRACE,
     before(SetVariable, "tp_iter_impl", _refuse_order),
     before(SetVariable, "unpack_var_sequence", _refuse_order),
-    around(SetVariable, "reconstruct", _rebuild_in_turn),
-    before(ListVariable, "call_method", _refuse_extension),
+    before(PyCodegen, "call_reconstruct", _rebuild_in_turn),
     around(SetVariable, "call_method", _inside_method),
     around(BuiltinVariable, "call_function", _note_consumer),
     after(InstructionTranslatorBase, "step", _note_literal),

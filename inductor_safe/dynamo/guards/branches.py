@@ -30,7 +30,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.decisions import log
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.guarding import function_of, guard_together, value_at
+from inductor_safe.dynamo.guarding import function_of, guard_together, number_of, value_at
 from inductor_safe.dynamo.patching import after, before, conversion
 from inductor_safe.dynamo.remedies import may_break_graph, notes, site_of
 from inductor_safe.dynamo.torch_semantics.replay import rely_on_replay, written_inputs
@@ -181,9 +181,7 @@ def _truth(translator: Any, value: Any) -> Any:
     has_case = isinstance(value, TensorVariable | SymNodeVariable | UserDefinedObjectVariable)
     if has_case or value.is_python_constant():
         return None
-    truth: Any = truth_of(translator, value)
-    is_symbolic = isinstance(truth, SymNodeVariable)
-    return ConstantVariable.create(truth.evaluate_expr()) if is_symbolic else truth
+    return ConstantVariable.create(number_of(truth_of(translator, value)))
 
 
 def _decide(translator: Any) -> None:

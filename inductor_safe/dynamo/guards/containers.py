@@ -13,9 +13,9 @@ from inductor_safe.compat.dynamo import (
     AttrSource,
     BuiltinVariable,
     ConstDictVariable,
-    InstructionTranslatorBase,
+    ListVariable,
     OutputGraph,
-    RangeVariable,
+    SetVariable,
     SideEffects,
     VariableBuilder,
     VariableTracker,
@@ -31,7 +31,7 @@ from inductor_safe.dynamo.guarding import (
     value_at,
 )
 from inductor_safe.dynamo.patching import after, before, our_translator
-from inductor_safe.dynamo.remedies import current_translator, leave_to_python, notes
+from inductor_safe.dynamo.remedies import current_translator, leave_to_python
 
 _READ_ALL_KEYS = (operator.not_, operator.mod, str, repr, ascii, format)
 
@@ -79,6 +79,12 @@ def _guard_keys_of_operands(result: Any, builtin: Any, translator: Any, args: An
         VariableTracker.visit(functools.partial(_guard_keys, result), list(args))
 
 
+def _go_through(variable: Any, translator: Any, name: str, args: Any, *_: Any) -> None:
+    """Dynamo would read the keys past its own guards, and past ours on the order of a set."""
+    if name == "extend" and args and isinstance(args[0], ConstDictVariable | SetVariable):
+        args[0].unpack_var_sequence(translator)
+
+
 def _guard_shown_keys(variable: Any, *_: Any) -> None:
     is_shown_as_plain_dict = type(variable) is ConstDictVariable
     if is_shown_as_plain_dict and isinstance(variable.items, OrderedDict):
@@ -87,10 +93,11 @@ def _guard_shown_keys(variable: Any, *_: Any) -> None:
 
 
 @construct(
-    "A dict is tested for truth or turned into text, and later has other keys.",
+    "A dict is tested for truth, or turned into text or a list, and later has other keys.",
     Remedy.GUARD,
     after(ConstDictVariable, "as_python_constant", _guard_keys),
     after(BuiltinVariable, "call_function", _guard_keys_of_operands),
+    before(ListVariable, "call_method", _go_through),
     *(
         before(kind, name, _guard_shown_keys)
         for kind in (ConstDictVariable, *ConstDictVariable.__subclasses__())
@@ -167,28 +174,3 @@ def moved_entries(wrap: Any) -> Any:
     run(torch.ones(2))
     gains.move_to_end("a")
     return run(torch.ones(2))
-
-
-def _note_range(_: None, numbers: Any, *__: Any, **___: Any) -> None:
-    notes("ranges by their bounds", dict)[id(numbers.items)] = numbers
-
-
-def _spread_range(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:
-    numbers = notes("ranges by their bounds", dict).get(id(args))
-    if numbers is None or numbers.items is not args:
-        return None
-    if not all(bound.is_python_constant() for bound in args):
-        leave_to_python("a call that spreads a range whose bounds change")
-        return None
-    translator.call_function(function, numbers.unpack_var_sequence(translator), kwargs)
-    return True
-
-
-@construct(
-    "A call spreads a range, as in `f(*range(n))`. Dynamo passes its start, stop and step.",
-    Remedy.TRACE,
-    after(RangeVariable, "__init__", _note_range),
-    before(InstructionTranslatorBase, "call_function", _spread_range),
-)
-def spread_ranges(wrap: Any) -> Any:
-    return wrap(lambda x: x.new_ones(*range(2, 4)))(torch.ones(1))

@@ -19,7 +19,6 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     OutputGraph,
     PythonModuleVariable,
-    SymNodeVariable,
     UserFunctionVariable,
     VariableBuilder,
     object_protocol,
@@ -36,6 +35,7 @@ from inductor_safe.dynamo.guarding import (
     is_plain,
     is_programs,
     next_opname,
+    number_of,
     type_of,
     value_at,
 )
@@ -151,17 +151,12 @@ def _guard_call(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
-def _value_of_bool(variable: Any) -> bool:
-    is_symbolic = isinstance(variable, SymNodeVariable)
-    return bool(variable.evaluate_expr() if is_symbolic else variable.as_python_constant())
-
-
 def _are_one_value(left: Any, right: Any) -> bool | None:
     """Dynamo copies immutable values as it likes, where Python hands them on."""
     if left is right or type_of(left) not in _COPIED or type_of(left) is not type_of(right):
         return None
     if type_of(left) is bool:
-        return _value_of_bool(left) is _value_of_bool(right)
+        return bool(number_of(left)) is bool(number_of(right))
     sources = [left.source, right.source]
     first, second = map(value_at, sources)
     if first is UNKNOWN or second is UNKNOWN:

@@ -10,7 +10,6 @@ import types
 from typing import Any
 
 import torch
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from inductor_safe.compat.dynamo import (
     AttrSource,
@@ -21,7 +20,6 @@ from inductor_safe.compat.dynamo import (
     InstructionTranslatorBase,
     OutputGraph,
     SideEffects,
-    UnspecializedNNModuleVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
     VariableTracker,
@@ -48,22 +46,6 @@ from inductor_safe.host import forking
 _PURE_CACHES = ("torch", "einops")
 _UNSET = object()
 _SAVES_AND_TRACES: Any = convert_frame.trace_frame
-
-
-def _refuse_lazy_module(variable: Any, *_: Any) -> None:
-    module = variable.value
-    if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):
-        leave_to_python("the first call of a lazy module")
-
-
-@construct(
-    "A lazy module draws its weights while it is traced, and Dynamo then rewinds the generator.",
-    Remedy.BREAK,
-    before(UnspecializedNNModuleVariable, "call_function", _refuse_lazy_module),
-)
-def lazy_modules(wrap: Any) -> Any:
-    layer = torch.nn.LazyLinear(2)
-    return wrap(lambda x: layer(x + torch.rand(2)))(torch.ones(2))
 
 
 class _TorchThatNeverRewinds:

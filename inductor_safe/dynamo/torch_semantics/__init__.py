@@ -7,6 +7,7 @@ from inductor_safe.dynamo.torch_semantics import (  # noqa: F401
     overrides,
     quantized,
     questions,
+    refusals,
     regions,
     replay,
     rewrites,

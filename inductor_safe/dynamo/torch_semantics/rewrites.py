@@ -24,14 +24,12 @@ from inductor_safe.compat.dynamo import (
     foreach_lerp_,
     foreach_pow,
     function_handlers,
-    shape_as_tensor,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.guarding import function_of, guard, source_for
 from inductor_safe.dynamo.patching import GETATTR, HANDLERS, after, around, before, needs, once
 from inductor_safe.dynamo.remedies import (
     leave_frame_to_python,
-    leave_to_python,
     limit_here,
     may_break_graph,
     tell,
@@ -43,7 +41,6 @@ _HANDLED = [
     for function in (torch.addcdiv, foreach_lerp_, foreach_pow, torch.full, math.radians)
     if function in function_handlers()
 ]
-_SET_DEFAULTS = (torch.set_default_dtype, torch.set_default_tensor_type)
 _autocast_dtype = functools.partial(torch.get_autocast_dtype, "cpu")
 
 
@@ -208,20 +205,15 @@ def breaks_in_autocast(wrap: Any) -> Any:
     return torch.autograd.grad(wrap(twice)(torch.randn(9, 9), weight).sum(), weight)
 
 
-def _check_call(translator: Any, function: Any, *_: Any) -> None:
-    called = function_of(function)
-    if called is torch.get_autocast_dtype or called is torch.autocast:
+def _guard_autocast_dtype(translator: Any, function: Any, *_: Any) -> None:
+    if function_of(function) is torch.get_autocast_dtype or function_of(function) is torch.autocast:
         guard(CallFunctionNoArgsSource(source_for(_autocast_dtype)), "ID_MATCH")
-    elif called is shape_as_tensor or called is torch.nn.Buffer:
-        leave_to_python(f"`{called.__name__}`")
-    elif any(called is setter for setter in _SET_DEFAULTS):
-        leave_to_python("a change of torch's default dtype")
 
 
 @construct(
-    "A default dtype changes, a shape is asked for as a tensor, or a tensor is marked as a buffer.",
+    "The function asks for autocast's dtype, which changes while autocast is off.",
     Remedy.GUARD,
-    before(InstructionTranslatorBase, "call_function", _check_call),
+    before(InstructionTranslatorBase, "call_function", _guard_autocast_dtype),
 )
 def dtype_of_autocast(wrap: Any) -> Any:
     run = wrap(lambda x: x.to(torch.get_autocast_dtype("cpu")))

@@ -14,7 +14,6 @@ from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
     InstructionTranslatorBase,
-    SetAttrBuiltinVariable,
     SideEffects,
     TensorVariable,
     UserDefinedClassVariable,
@@ -264,46 +263,3 @@ def attributes_of_tensors(wrap: Any) -> Any:
         return y * getattr(y, "gain", 1)
 
     return wrap(tag)(torch.ones(2))
-
-
-def _refuse_data(builtin: Any, translator: Any, args: Any, kwargs: Any) -> None:
-    is_named = len(args) == 3 and args[1].is_python_constant()
-    if is_named and isinstance(args[0], TensorVariable) and args[1].as_python_constant() == "data":
-        leave_to_python("an assignment to a tensor's `data`")
-    if is_named and args[1].as_python_constant() == "grad" and may_break_graph():
-        tensors = [arg for arg in args[::2] if isinstance(arg, TensorVariable)]
-        if len({(t.dtype, str(fakes_of(t.as_proxy().node)[0].shape)) for t in tensors}) > 1:
-            leave_to_python("a `grad` that may not fit its tensor")
-
-
-@construct(
-    "A tensor's `data` is assigned. Dynamo keeps the old shape, and changes the old `data` too.",
-    Remedy.BREAK,
-    before(SetAttrBuiltinVariable, "call_function", _refuse_data),
-)
-def assigned_data(wrap: Any) -> Any:
-    def grow(table: Any) -> Any:
-        table.data = torch.cat([table, table])
-        return table.sum() / len(table)
-
-    return wrap(grow)(torch.ones(2))
-
-
-def _refuse_hook(variable: Any, translator: Any, name: str, *_: Any, **__: Any) -> None:
-    if name in ("register_hook", "register_post_accumulate_grad_hook"):
-        leave_to_python("a tensor's hook")
-
-
-@construct(
-    "A hook is put on a tensor. Dynamo traces it at once, with the Python state of that moment.",
-    Remedy.BREAK,
-    before(TensorVariable, "call_method", _refuse_hook),
-)
-def tensor_hooks(wrap: Any) -> Any:
-    def hooked(x: Any) -> Any:
-        (y := x * 2).register_hook(lambda gradient: gradient * gains[0])
-        return y.sum()
-
-    gains, x = [1], torch.ones(2, requires_grad=True)
-    total, gains[0] = wrap(hooked)(x), 3
-    return torch.autograd.grad(total, x)

@@ -149,4 +149,22 @@ PROGRAMS = {
         def f(x):
             try: return x * table[1:]
             except TypeError: return x + 1""",
+    "range_spread": "f = lambda x: x.new_ones(*range(2, 4)) + x.sum()",
+    "keys_spread_into_a_list": """
+        gains = {2: 0}
+        f = lambda x: x * sum([*gains])
+        def change(): gains[5] = 0""",
+    "list_put_into_itself": """
+        items = [1]
+        f = lambda x: (x + 1, items.append(items))[0]
+        finish = lambda y: (y, items[-1] is items)""",
+    "method_with_too_many_arguments": """
+        seen = collections.OrderedDict(a=1, b=2)
+        def f(x):
+            try: seen.popitem(True, 1)
+            except TypeError: return x + 1""",
+    "frozen_set_keeps_its_order": """
+        one, other = frozenset({1, 2}), {8, 0, 2}
+        f = lambda x: (x + 1, one.symmetric_difference(other))
+        finish = lambda y: list(y[1])""",
 }

@@ -300,4 +300,18 @@ PROGRAMS = {
             layer.last = nn.Buffer(x * 2)
             return layer.last + 1
         finish = lambda y: (y, list(layer.state_dict()))""",
+    "data_assigned_another_shape": """
+        table = torch.ones(2)
+        def f(x):
+            table.data = torch.cat([table, table])
+            return x * table.sum() / len(table)""",
+    "hook_reads_later_state": """
+        gains = [1]
+        x.requires_grad_()
+        def f(x):
+            (y := x * 2).register_hook(lambda gradient: gradient * gains[0])
+            return y.sum()
+        def finish(total):
+            gains[0] += 1
+            return torch.autograd.grad(total, x)""",
 }
