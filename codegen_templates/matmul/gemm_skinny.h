@@ -130,7 +130,7 @@ class Skinny {
     }
   }
 
-  static constexpr int lookahead = 256;  // in bytes
+  static constexpr int lookahead = 512;  // in bytes
 
   const Job& job_;
   Member& member_;
