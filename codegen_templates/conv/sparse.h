@@ -7,7 +7,13 @@ namespace safe::tuned::conv {
 
 inline int64_t packed_floats(const Plan& plan) { return lanes + plan.terms() * panel_rows; }
 
-// A part is one block of pixels and one panel of rows. Those of one block follow one another.
+// The output channels of a panel. Those of all groups are counted in turn.
+inline Range rows_of_panel(const Plan& plan, int64_t panel) {
+  const int64_t each = divide_up(plan.rows, panel_rows), row = panel % each * panel_rows;
+  return {panel / each * plan.group_rows + plan.first_row + row, lesser<int64_t>(panel_rows, plan.rows - row)};
+}
+
+// A part is one block of pixels and one panel of rows, in one group. Those of one block follow one another.
 struct Sparse {
   // The copy of a block is to stay in a core's second cache.
   static constexpr int64_t room_vectors = 6144;
@@ -33,11 +39,11 @@ struct Sparse {
   Sparse(const int64_t* words, const Call& call)
       : plan(*reinterpret_cast<const Plan*>(words)),
         images(static_cast<const float*>(call.operands[0])),
-        weights(static_cast<const float*>(call.operands[1]) + plan.first_row * plan.weight_row_step),
+        weights(static_cast<const float*>(call.operands[1])),
         bias(static_cast<const float*>(call.operands[2])),
         packed(static_cast<const float*>(call.packed)),
         out(static_cast<float*>(call.results[0])),
-        shares(share_count(plan.images * plan.rows * plan.columns * plan.terms())),
+        shares(share_count(plan.images * plan.groups * plan.rows * plan.columns * plan.terms())),
         panels(divide_up(plan.rows, panel_rows)),
         terms(plan.terms()),
         passes(plan.order.step_count + plan.terms() / most_pass_terms) {
@@ -80,7 +86,7 @@ struct Sparse {
                  {0, divide_up(plan.height.results, row_parts)},
                  {0, lesser(columns, divide_up(vectors, column_parts) * lanes)}};
       blocked = Blocked(plan, largest);
-      parts = image_parts * row_parts * column_parts * panels;
+      parts = plan.groups * image_parts * row_parts * column_parts * panels;
       const bool fits = largest.pixels() <= most_block_pixels && blocked.vectors() <= room_vectors;
       if (largest.pixels() <= 64 || (fits && (parts % shares == 0 || parts >= 8 * shares))) break;
     } while (refine(image_parts, plan.images) || refine(row_parts, plan.height.results) ||
@@ -135,15 +141,17 @@ class SparseHand {
 
   [[gnu::noinline]] void run(int64_t index) {
     if (std::exchange(copied_, index / job_.panels) != index / job_.panels) {
-      block_ = job_.block(copied_);
-      copy_block(plan_, job_.blocked, block_, job_.images, image_, nonzeros_.data);
+      const int64_t blocks = job_.parts / job_.panels / plan_.groups;
+      block_ = job_.block(copied_ % blocks), group_ = copied_ / blocks;
+      const float* const images = job_.images + group_ * plan_.channels * plan_.image_channel_step;
+      copy_block(plan_, job_.blocked, block_, images, image_, nonzeros_.data);
       place_tiles();
       list_tiles_terms();
     }
-    const int64_t row = index % job_.panels * panel_rows;
-    const int64_t rows = lesser<int64_t>(panel_rows, plan_.rows - row);
-    sum(row, rows);
-    for (int64_t number = 0; number < block_.images.count; ++number) write(number, plan_.first_row + row, rows);
+    const int64_t panel = group_ * job_.panels + index % job_.panels;
+    const auto [row, rows] = rows_of_panel(plan_, panel);
+    sum(row, rows, job_.packed ? job_.packed + panel * packed_floats(plan_) : nullptr);
+    for (int64_t number = 0; number < block_.images.count; ++number) write(number, row, rows);
   }
 
  private:
@@ -184,15 +192,14 @@ class SparseHand {
     pace_ = lesser<int64_t>(64, divide_up(plan_.terms() * panel_rows * sizeof(float), next - lists_.data));
   }
 
-  void sum(int64_t row, int64_t rows) {
+  void sum(int64_t row, int64_t rows, const float* packed) {
     const auto take = pass_for(divide_up(rows, lanes));
     BlockTiles tiles{tiles_, places_, image_, job_.terms.data, lists_.data};
     tiles.top = sums_ - level_vectors, tiles.zero = plan_.order.zero();
     Floats bias[panel_vectors];
     for (int64_t j = 0; job_.bias && j < rows; j += lanes)
-      bias[j / lanes] = load_spaced(job_.bias + (plan_.first_row + row + j) * plan_.bias_step, plan_.bias_step, rows - j);
+      bias[j / lanes] = load_spaced(job_.bias + (row + j) * plan_.bias_step, plan_.bias_step, rows - j);
     tiles.bias = bias;
-    const float* const packed = job_.packed ? job_.packed + row / panel_rows * packed_floats(plan_) : nullptr;
     if (packed) member_.doubts.look_at(read_vector<Floats>(packed));
     const float* const weights = job_.weights + row * plan_.weight_row_step;
     Range held{};
@@ -257,7 +264,7 @@ class SparseHand {
   Scratch<LaneBits, 0> nonzeros_;
   Scratch<uint8_t, 0> lists_;
   Block block_;
-  int64_t copied_ = -1, tiles_, pace_;
+  int64_t copied_ = -1, group_, tiles_, pace_;
   int32_t places_[most_block_pixels], turns_[most_block_pixels];  // the second is the way back
 };
 
@@ -265,12 +272,12 @@ class SparseHand {
 template <class T>
 int64_t pack_filters(const int64_t* words, const Call* call, void* to) {
   const Plan& plan = *reinterpret_cast<const Plan*>(words);
-  const int64_t step = plan.weight_row_step, panels = divide_up(plan.rows, panel_rows);
-  const float* const weights = static_cast<const float*>(call->operands[1]) + plan.first_row * step;
+  const int64_t step = plan.weight_row_step, panels = plan.groups * divide_up(plan.rows, panel_rows);
+  const float* const weights = static_cast<const float*>(call->operands[1]);
   const auto pack = [&](int64_t first, int64_t last) {
-    for (int64_t panel = first, row = first * panel_rows; panel < last; ++panel, row += panel_rows) {
+    for (int64_t panel = first; panel < last; ++panel) {
       float* const own = static_cast<float*>(to) + panel * packed_floats(plan);
-      const int64_t rows = lesser<int64_t>(panel_rows, plan.rows - row);
+      const auto [row, rows] = rows_of_panel(plan, panel);
       write_vector(own, pack_panel(plan, weights + row * step, rows, {0, plan.terms()}, own + lanes));
     }
     return true;
@@ -283,7 +290,7 @@ template <class T>
 int conv_sparse(const int64_t* plan, const Call* call) {
   Sparse job(plan, *call);
   // A few blocks each pack the weights as they go, in the first cache. Many share one copy.
-  if (job.packed || job.parts <= 3 * job.panels) return run_parts<SparseHand>(job, *call);
+  if (job.packed || job.parts <= 3 * job.plan.groups * job.panels) return run_parts<SparseHand>(job, *call);
   const Scratch<char, 0> packed(pack_filters<T>(plan, call, nullptr));
   if (!packed) return failed;
   pack_filters<T>(plan, call, packed.data);

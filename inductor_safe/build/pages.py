@@ -1,4 +1,4 @@
-"""Asks Linux for huge pages behind large results.
+"""Saves page faults, by asking Linux for huge pages and by keeping freed memory at hand.
 
 Fresh memory faults once for each page that is written, which on a large tensor takes longer than
 most kernels do. Every byte of these results is written at once, so larger pages waste nothing.
@@ -19,6 +19,7 @@ from inductor_safe.decisions import log
 HUGE_PAGE = 2 * 2**20
 # From this size on, a tensor spans a whole huge page wherever it starts.
 FEWEST_BYTES = 2 * HUGE_PAGE
+_RESULTS_KEPT, _LARGEST_THRESHOLD = 8, 31 * 2**20
 
 
 @functools.cache
@@ -39,6 +40,15 @@ def in_huge_pages(fresh: Tensor) -> Tensor:
     if advise and start < end and advise(start, end - start):
         log.debug("the system gives no huge pages: errno %d", ctypes.get_errno())
     return fresh
+
+
+def keep_room_for(nbytes: int) -> None:
+    """Lets the heap keep a few results of this size between calls, rather than fault them in anew.
+
+    glibc gives freed memory back beyond twice the largest mapped block that it has seen freed; see
+    `M_MMAP_THRESHOLD` in mallopt(3). This frees such a block, whose pages are never touched.
+    """
+    torch.UntypedStorage(min(_RESULTS_KEPT * nbytes // 2, _LARGEST_THRESHOLD), device="cpu")
 
 
 def embedding_gradient(

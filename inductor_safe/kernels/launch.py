@@ -73,6 +73,7 @@ class Runner:
         for kernel, plan in zip(self.kernels, self.plans, strict=True):
             entry = native_code.entry_address(kernel, self._dtype)
             words += [encode("tuned/call.h", "Stage", entry=entry, plan_words=len(plan) // 8), plan]
+        pages.keep_room_for(self.recipe.results[0].nbytes)
         packed = None
         if packer and weights and problem.weights is not None:
             placement = problem.operands[problem.weights]

@@ -25,6 +25,7 @@ SHAPES = [
     ((1, 16, 3, 700), (33, 16, 2, 3), (1, 3), (0, 2), (1, 1)),
     ((1, 203, 17, 30), (130, 203, 1, 1), (1, 1), (0, 0), (1, 1)),
     ((2, 40, 9, 11), (50, 40, 1, 1), (2, 2), (0, 0), (1, 1)),
+    ((2, 48, 20, 21), (3 * 70, 16, 3, 3), (1, 1), (1, 1), (1, 1)),
     ((1, 3, 30, 30), (20, 3, 7, 7), (2, 2), (3, 3), (1, 1)),
     ((2, 32, 500), (24, 32, 4), (2,), (5,), (3,)),
 ]
@@ -41,7 +42,7 @@ def check_sparse_convolutions():
         given = [(torch.randn(images) - 0.8).relu(), torch.randn(filters), torch.randn(filters[0])]
         if is_last:
             given[:2] = (x.movedim(1, -1).contiguous().movedim(-1, 1) for x in given[:2])
-        problem = problem_of(Convolution, *given, options=Window(*window, 1))
+        problem = problem_of(Convolution, *given, options=Window(*window, images[1] // filters[1]))
         for order in ORDERS:
             assert MICROKERNELS["conv_sparse"].applies(problem, order)
             expected = run(problem, given, order)

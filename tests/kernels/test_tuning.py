@@ -103,6 +103,14 @@ def test_a_slower_microkernel_is_not_used(tuned, monkeypatch):
     assert check(compiled(model), model, x)[0] == [None]
 
 
+def test_a_close_loss_is_timed_again(tuned, monkeypatch):
+    seconds = iter([1.1, 0.9])
+    monkeypatch.setattr(timing, "least_seconds", lambda _, x, __: [next(seconds)] * len(x) + [1.0])
+    problem = linear()
+    choice = tuner.fastest(problem, problem.trial([]), Order(), findings.Range(), [])
+    assert choice.gain == 1.0 / 0.9
+
+
 def test_timings_find_cold_weights_and_survive_one_disturbance(monkeypatch):
     problem, clock, evicted, were_cold = linear(), [0.0], [], []
     given = operands(problem, "plain")

@@ -132,7 +132,7 @@ class Convolution(SumsOfProducts):
     @property
     def fits_blocks(self) -> bool:
         """Whether conv/sparse.h takes it, with copies of a bounded size."""
-        if self.options.groups > 1 or len(self.axes) > 2 or self.rows < _FEWEST_LANES:
+        if len(self.axes) > 2 or self.rows < _FEWEST_LANES:
             return False
         reach = math.prod((x.taps - 1) * x.dilation + _LEAST_SIDE * x.stride for x in self.axes)
         is_small = reach * max(self.channels, _FEWEST_LANES) <= _MOST_TERMS

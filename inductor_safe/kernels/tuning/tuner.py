@@ -28,6 +28,8 @@ from inductor_safe.kernels.tuning.findings import Choice, Findings, Range
 _SECONDS_TO_PROBE, _SECONDS_TO_LEARN, _CALLS_TO_LEARN = 3e-4, 3e-3, 10
 # Until a range has been timed, a microkernel is taken to be this many times as fast as ATen.
 _LIKELY_GAIN = 1.8
+# A microkernel that loses by less than this is timed again, as one disturbance can do that.
+_CLOSE_CALL = 1.3
 # After a failure, the next try waits until ATen has taken many times as long as that did.
 _PATIENCE = 16
 _SECONDS_WORTH_KEEPING, _LONG_STALL = 5e-3, 0.25
@@ -149,7 +151,9 @@ def fastest(
     kernels = microkernels(problem.family, problem.first.dtype)
     names = [kernel.name for kernel in kernels if kernel.applies(problem, order)]
     runners = [Runner(problem, Recipe(trial.results(), (Stage(name, order),))) for name in names]
-    *ours, atens = timing.least_seconds(problem, runners, operands)
+    *ours, atens = times = timing.least_seconds(problem, runners, operands)
+    if atens <= min(ours, default=math.inf) < _CLOSE_CALL * atens:
+        *ours, atens = map(min, times, timing.least_seconds(problem, runners, operands))
     known.seconds_per_multiplication = atens / problem.work
     seconds, name = min(zip(ours, names, strict=True), default=(math.inf, ""))
     return Choice(name, atens / seconds) if seconds < atens else None

@@ -1,6 +1,10 @@
 """Large results ask for huge pages, and keep eager's bits."""
 
+import os
+import platform
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,3 +65,23 @@ def test_an_embeddings_gradient_from_the_rows_in_use(dtype, index_dtype, low, hi
         arguments = (grad, indices, 200, padding, by_frequency)
         expected = torch.ops.aten.embedding_dense_backward(*arguments)
         assert_same_bits(pages.embedding_gradient(*arguments), expected)
+
+
+FAULTS_OF_A_CALL = """
+import resource, sys, torch
+from inductor_safe.build import pages
+pages.keep_room_for(int(sys.argv[1]))
+def call():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    results = [bytearray(2**20) for _ in range(6)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+print([call() for _ in range(4)][-1])
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_freed_results_are_not_faulted_in_again():
+    variables = {name: x for name, x in os.environ.items() if not name.startswith("MALLOC_")}
+    commands = ([sys.executable, "-c", FAULTS_OF_A_CALL, str(size)] for size in (1, 2**20))
+    without, with_room = (int(subprocess.check_output(x, env=variables)) for x in commands)
+    assert with_room < 10 < without
