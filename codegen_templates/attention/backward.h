@@ -172,10 +172,10 @@ class BackwardHand {
   void run_keys(const Products& how, int64_t first_key, int64_t at, int64_t count) {
     const int64_t key = first_key + at, width = plan_.width;
     const auto against_keys = [&](Scaled scaled, Rows left, const float* turned, float* out, int64_t pitch) {
-      const int64_t edge = greater_of<int64_t>(0, lesser(count, how.block.key_edge - at));
-      for (const auto [first, last] : {std::pair{int64_t{0}, edge}, std::pair{edge, count}}) {
+      for (int64_t first = 0, alike; first < count; first += alike) {
+        alike = how.block.alike(at + first, at + count);
         products_.set(how.block.of_scores(at + first), scaled, {left.data, left.line, 1},
-                      {turned + key + first, turned_pitch_}, {count_, last - first, width}, out + first, pitch);
+                      {turned + key + first, turned_pitch_}, {count_, alike, width}, out + first, pitch);
       }
     };
     const Scaled scaled = Scaled(how.scores_scaled);

@@ -30,9 +30,18 @@ struct RowTiles : PlainTiles {
 };
 
 struct Decode : Blocks {
-  const int64_t parts;
+  const int64_t parts, heads_of_a_thread;
   Decode(const int64_t* words, const Call& call)
-      : Blocks(words, call), parts(plan.batch * plan.heads * plan.queries) {}
+      : Blocks(words, call),
+        parts(plan.batch * plan.heads * plan.queries),
+        heads_of_a_thread(aten_share(plan.batch * plan.heads, granted_team(0), 1)) {}
+
+  // On AMD, MKL peels off the results that lie before a 16-byte boundary, and adds them in another
+  // order. ATen's threads have their buffers one after another, each with the sums last.
+  int64_t peeled(int64_t batch, int64_t head) const {
+    const int64_t thread = (batch * plan.heads + head) / heads_of_a_thread;
+    return plan.peels ? -(thread + 1) * plan.queries * (lesser(plan.keys, key_block) + 2) & 3 : 0;
+  }
 };
 
 // The width is a whole number of vectors.
@@ -64,7 +73,11 @@ class DecodeHand {
       const float factor = key ? each_lane<float>(libm::expf, splat<4>(new_top == -infinity ? 0 : top - new_top), 1)[0] : 0;
       total = plan.arithmetic.fuses_sum ? fma(factor, total, sum) : sum + factor * total;
       top = new_top;
-      add_values(block.of_output(), job_.operand(2, plan.value, batch, key_head, key), key ? factor : 1);
+      const float* const values = job_.operand(2, plan.value, batch, key_head, key);
+      const Four so_far = key ? read_vector<Four>(sums_) * factor : -Four{};
+      add_values(block.of_output(), values, key ? factor : 1);
+      if (const int32_t peeled = job_.peeled(batch, head))
+        write_vector(sums_, iota<Bits<Four>>() < peeled ? add_peeled(so_far, values, length) : read_vector<Four>(sums_));
     }
     const bool sees_nothing = total == 0;
     const float share = sees_nothing ? 1 : 1 / total, zero = sees_nothing && plan.positive_zeros ? 0.0f : -0.0f;
@@ -78,12 +91,13 @@ class DecodeHand {
   }
 
  private:
+  using Four = Vec<float, 4>;
   static constexpr int turned_keys = RowTiles::most_vectors * lanes;
 
   void score(const Block& block, const float* query, const float* keys, int64_t length) {
     const int64_t line = plan_.key.row;
     for (int64_t key = 0, count; key < length; key += count) {
-      count = lesser<int64_t>(turned_keys, (key < block.key_edge ? block.key_edge : length) - key);
+      count = lesser<int64_t>(turned_keys, block.alike(key, length));
       for (int64_t at = 0; at < count; at += lanes) {
         const float* const from = keys + (key + at) * line;
         for (int64_t row = lanes; row < 2 * lanes; ++row) {
@@ -152,6 +166,16 @@ class DecodeHand {
       Tile tile{scores_, 0, 1, values + at, plan_.value.row, {sums_ + at, 0, lanes}, sums_ + at};
       follow<RowTiles>(order, tile, lesser<int64_t>(turned_keys, plan_.width - at) / lanes);
     }
+  }
+
+  // Of each eight terms, the last four are added up on their own.
+  Four add_peeled(Four sum, const float* values, int64_t length) const {
+    const auto term = [&](int64_t k) SAFE_LAMBDA { return read_vector<Four>(values + k * plan_.value.row) * scores_[k]; };
+    int64_t k = 0;
+    for (; k + 8 <= length; k += 8)
+      sum = sum + term(k) + term(k + 1) + term(k + 2) + term(k + 3) + (term(k + 4) + term(k + 5) + term(k + 6) + term(k + 7));
+    for (; k < length; ++k) sum += term(k);
+    return sum;
   }
 
   const Decode& job_;

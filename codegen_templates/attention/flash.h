@@ -96,7 +96,7 @@ class FlashHand {
     const T* const values = operand(2, plan.value, head, first_key);
     StagedTiles::Tile tile{{nullptr, keys.line, 0, queries_, pitch_, {}, nullptr, pitch_}, 1, plan.width};
     for (int64_t key = 0; key < limit; key += tile.row_count) {
-      tile.row_count = rows_of((key < block.key_edge ? lesser(block.key_edge, limit) : limit) - key);
+      tile.row_count = rows_of(block.alike(key, limit));
       tile.left = keys.data + key * keys.line, tile.out = scores_ + key * pitch_;
       for (int64_t row = key; row < key + tile.row_count; ++row) {
         for (int64_t at = 0; at < plan.width; at += 16) {

@@ -27,10 +27,18 @@ struct Arithmetic {
 // The orders of the two products, for one block of queries and of keys.
 struct Block {
   int64_t key_edge;
-  Order order;  // of the scores. That of the keys from the edge on follows it, and then the output's.
+  // Of the scores. Three follow it: for the keys from the edge on, for the second of those, and for
+  // the output.
+  Order order;
 
-  const Order& of_scores(int64_t key) const { return key < key_edge ? order : order.next(); }
-  const Order& of_output() const { return order.next().next(); }
+  const Order& of_scores(int64_t key) const {
+    return key < key_edge ? order : key == key_edge + 1 ? order.next().next() : order.next();
+  }
+  // How many keys from this one on, and before `end`, take one order.
+  int64_t alike(int64_t key, int64_t end) const {
+    return lesser(end, key < key_edge ? key_edge : key <= key_edge + 1 ? key + 1 : end) - key;
+  }
+  const Order& of_output() const { return order.next().next().next(); }
   const Block& next() const { return *reinterpret_cast<const Block*>(of_output().end()); }
 };
 
@@ -40,6 +48,7 @@ struct Plan {
   int64_t is_causal, scale_bits;
   int64_t positive_zeros;  // eager is known to give +0 to a query that sees no key
   int64_t edge;  // the queries from here on, which are ATen's last block, have orders of their own
+  int64_t peels;  // see decode.h
   Arithmetic arithmetic;
   // Five more follow: before and after the edge, for the first, a later whole and a short last block.
   Block block;

@@ -97,6 +97,12 @@ def _decodes(problem: Any, _: Any) -> bool:
     return problem.queries <= 4 and problem.width % 16 == 0 and not problem.options.is_causal
 
 
+def _needs_no_peeling(problem: Any, order: Any) -> bool:
+    """Only `decode_attention` peels. Without it, an aligned call can still be ours."""
+    is_float32 = problem.first.dtype == torch.float32
+    return not (problem.peels(order) and is_float32 and _decodes(problem, order))
+
+
 def _as_given(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
     return lambda problem, order: test(problem.shape, order)
 
@@ -147,7 +153,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("conv_sparse", "conv", "conv/sparse.h", _FLOAT32, _X86, _takes_channels_as_lanes),
     Microkernel("conv_sparse_packed", "conv", "conv/sparse.h", _FLOAT32, _X86, lambda problem, order: problem.is_frozen and _takes_channels_as_lanes(problem, order), packer="pack_filters", entry="conv_sparse"),
     Microkernel("dwconv", "conv", "conv/dwconv.h", FLOATS, _X86, lambda problem, _: problem.rows <= 2 and not problem.is_transposed),
-    Microkernel("flash_attention", "attention", "attention/flash.h", FLOATS, _X86, lambda *_: True),
+    Microkernel("flash_attention", "attention", "attention/flash.h", FLOATS, _X86, _needs_no_peeling),
     Microkernel("decode_attention", "attention", "attention/decode.h", _FLOAT32, _X86, _decodes),
     Microkernel("flash_attention_backward", "attention_backward", "attention/backward.h", _FLOAT32, _X86, lambda *_: True),
 )}  # fmt: skip

@@ -22,6 +22,7 @@ from inductor_safe.kernels.orders.order import Blocking, Order
 from inductor_safe.kernels.registry import MICROKERNELS
 from inductor_safe.kernels.sums import Rectangle
 from inductor_safe.tensors.bits import same_bits
+from tests.fusing import threads
 from tests.kernels.planting import (
     is_confirmed,
     linear,
@@ -218,6 +219,22 @@ def test_attention_in_another_order_or_arithmetic_is_refused(dtype):
     flipped = arithmetic._replace(**{flag: not getattr(arithmetic, flag)})
     for rival in (*rivals, order._replace(arithmetic=flipped)):
         assert not trial.confirm(kernel, rival, mend=False), rival
+
+
+@pytest.mark.parametrize("keys", [64, 61, 62, 63, 1028])
+def test_one_query_follows_the_buffer_of_the_thread_that_aten_gives_it(keys):
+    sizes = ((1, 6, 1, 64), (1, 2, keys, 64))
+    query, key = map(torch.ones, sizes)
+    for count in (1, 4):
+        with threads(count):
+            options = Options(False, None, True)
+            problem = problem_of(Attention, query, key, key, None, options=options)
+            trial, kernel = problem.trial([]), MICROKERNELS["decode_attention"]
+            if (order := trial.identify()) is None or not problem.peels(order):
+                pytest.skip("this library multiplies one row in a way that we do not follow")
+            recipe, given = trial.confirm(kernel, order, mend=False), operands(problem, "plain")
+            expected = problem.reference(problem.options, *given)
+            assert all(map(same_bits, launched(problem, recipe, given), expected))
 
 
 def test_a_slice_of_the_sweep(capsys):

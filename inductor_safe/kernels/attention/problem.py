@@ -142,9 +142,14 @@ class Attention(Problem):
             logs=heads(logs, len(logs.sizes)),
             positive_zeros=recipe.positive_zeros,
             edge=self.queries - self.query_blocks[1] * (before != after),
+            peels=self.peels(order),
             arithmetic=order.arithmetic._asdict(),
             block=before + after,
         )
+
+    def peels(self, order: AttentionOrder) -> bool:
+        """Whether MKL multiplies row by row, and so treats an unaligned start apart."""
+        return self.queries < 4 and not order.after_edge[0].output.fused
 
     def fields_of_both_passes(self) -> dict[str, Any]:
         batch, count = self.first.sizes[:2]
@@ -163,7 +168,7 @@ class Attention(Problem):
 
     def encoded_block(self, block: Block, keys: int) -> bytes:
         whole = keys // block.key_unit * block.key_unit
-        orders = (block.scores, block.last_scores if whole < keys else block.scores)
+        orders = (block.scores, block.last_scores, block.second_scores or block.last_scores)
         order = b"".join(steps.encoded(order, self.width) for order in orders)
         order += steps.encoded(block.output, keys or 1)
         return encode("attention/plan.h", "Block", key_edge=whole, order=order)

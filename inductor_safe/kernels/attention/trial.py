@@ -35,6 +35,7 @@ class Block(NamedTuple):
     last_scores: Order = Order()
     key_unit: int = 1
     output: Order = Order()
+    second_scores: Order | None = None  # if the second of those last keys has yet another
 
 
 class Arithmetic(NamedTuple):
@@ -117,9 +118,9 @@ class AttentionTrial(Trial):
             return None
         if len(recipe.stages) == 1:
             return Block(order, order, 1, adding)
-        edge = recipe.stages[-1]
+        _, edge, *further = recipe.stages
         unit = max(4, 1 << edge.region.columns.bit_length())
-        return Block(order, edge.order, unit, adding)
+        return Block(order, edge.order, unit, adding, further[0].order if further else None)
 
     def _products(self, rows: int, keys: int, *, is_first: bool) -> Iterator[MatMul]:
         """The two calls that ATen makes of MKL for one block. The second adds to what it has."""
