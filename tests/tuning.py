@@ -9,7 +9,7 @@ from inductor_safe.kernels.registry import MICROKERNELS
 from inductor_safe.kernels.tuning import findings, timing, tuner
 
 _ATENS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution")
-_ATENS += ("aten::_int_mm",)
+_ATENS += ("aten::_int_mm", "aten::_weight_int4pack_mm_for_cpu")
 
 
 def let_ours_win(monkeypatch, folder):

@@ -104,6 +104,11 @@ __attribute__((noinline)) inline AtenTensorHandle handle_of(const Results& resul
   return reinterpret_cast<AtenTensorHandle>(new at::Tensor(item.isNone() ? at::Tensor() : item.toTensor()));
 }
 
+// The int8 weights of a widened product, in the dtype of its other factor.
+inline c10::IValue widened(Argument weights, Argument other) {
+  return untyped(weights).toTensor().to(untyped(other).toTensor().scalar_type());
+}
+
 class Op {
  public:
   constexpr Op(const char* name, const char* overload) : name_(name), overload_(overload) {}

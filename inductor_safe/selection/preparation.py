@@ -12,10 +12,10 @@ from inductor_safe.selection.tensors import Tensors
 from inductor_safe.selection.widening import widen_inside_products
 
 
-def prepared(original: Graph, *, calls_sites: bool = True) -> Graph:
+def prepared(original: Graph, *, has_tuned_calls: bool = True) -> Graph:
     """A copy with one op for each tensor of a `foreach`, and elementwise writes made functional.
 
-    Without `calls_sites`, which a C++ wrapper cannot do, every call stays one that ATen can make.
+    Without `has_tuned_calls`, every call stays one that ATen can make.
     """
     graph = Graph()
     graph.output(graph.graph_copy(original, {}))
@@ -25,7 +25,7 @@ def prepared(original: Graph, *, calls_sites: bool = True) -> Graph:
     foreach.expand(graph, Tensors(graph))
     writes.bypass_results(graph)
     writes.make_functional(graph, Tensors(graph))
-    if calls_sites:
+    if has_tuned_calls:
         widen_inside_products(graph)
         split_input_gradients(graph)
     return graph

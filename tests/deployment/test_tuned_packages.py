@@ -58,6 +58,31 @@ def test_plans_stay_out_where_a_library_may_choose_otherwise(built, monkeypatch)
     assert len(atens_calls(inductor_safe.aoti_load_package(path), model, x)) == 3
 
 
+class Quantized(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bytes", torch.randint(-128, 128, (256, 256), dtype=torch.int8))
+        self.register_buffer("nibbles", torch.randint(256, (256, 128), dtype=torch.uint8))
+        self.register_buffer("pairs", torch.randn(4, 256, 2))
+        self.up = torch.nn.ConvTranspose1d(256, 32, 3)
+
+    def forward(self, x):
+        x = (x @ self.bytes.t().float()).sin()
+        x = torch.ops.aten._weight_int4pack_mm_for_cpu(x, self.nibbles, 64, self.pairs)
+        return self.up(x.relu().t().expand(2, -1, -1).contiguous())
+
+
+def test_quantized_weights_are_read_by_plans_and_else_converted_for_aten(monkeypatch, tmp_path):
+    model, x = Quantized(), torch.randn(48, 256)
+    exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    torch.set_num_threads(torch.get_num_threads())
+    let_ours_win(monkeypatch, tmp_path)
+    path = inductor_safe.aoti_compile_and_package(exported, package_path=tmp_path / "model.pt2")
+    package = inductor_safe.aoti_load_package(path)
+    assert atens_calls(package, model, x * 2) == []
+    assert len(atens_calls(package, model, torch.randn(50, 256))) == 3
+
+
 def test_another_build_of_the_same_torch_release_is_refused(built, monkeypatch):
     facts = provenance.package_facts() | {"build of libtorch": "another"}
     monkeypatch.setattr(provenance, "package_facts", lambda: facts)

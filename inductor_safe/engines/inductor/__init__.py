@@ -39,8 +39,8 @@ class InductorEngine:
     def compile(self, graph: GraphModule, role: Role) -> InductorProgram:
         freezing = self.freezing and role == "inference"
         with plain_eager():
-            calls_sites = not inductor_config.cpp_wrapper
-            selected = select(graph.graph, SELF_CHECK.variants, calls_sites=calls_sites)
+            has_tuned_calls = not inductor_config.cpp_wrapper
+            selected = select(graph.graph, SELF_CHECK.variants, has_tuned_calls=has_tuned_calls)
             draft = ProgramDraft(*selected, graph, freezing)
             for segment in draft.segments:
                 build.announce(segment.code.wrapper)

@@ -21,6 +21,7 @@ from inductor_safe.engines.inductor.segment_lowering import SegmentLowering
 from inductor_safe.engines.inductor.segments import NOTHING_WRITTEN, GraphSegment, cut, select
 from inductor_safe.engines.inductor.wrappers import CppWrapper
 from inductor_safe.host.generator import drawing_from
+from inductor_safe.kernels.matmul.quantized import WidenedMatMul
 
 _CONDITIONS, _EXPORTED_CALLS, _PLACES = "SAFE_CONDITIONS", "SAFE_EXPORTED_CALLS", "SAFE_PLACES"
 _CONSTANTS_FIT = "SAFE_CONSTANTS_FIT"
@@ -83,7 +84,8 @@ class PackageLowering(SegmentLowering):
         self.result_count, self.constant_numbers = result_count, dict[str, int]()
         empty = Graph()
         empty.output(())
-        self.whole, selection = select(module.graph if module else empty, SELF_CHECK.variants)
+        graph = module.graph if module else empty
+        self.whole, selection = select(graph, SELF_CHECK.variants, has_tuned_calls=True)
         steps = cut(self.whole, selection, inside=selection.tuned)
         segments = [step for step in steps if isinstance(step, GraphSegment)]
         if segments and len(steps) > 1:
@@ -138,11 +140,14 @@ class PackageLowering(SegmentLowering):
             return None
         state = zip(self._placeholders[len(self.examples) :], self.state.values(), strict=True)
         shifts = {constant: tensor.data_ptr() for constant, tensor in state}
-        if (name := self._plans.name_of(call.as_traced(self.tensors, shifts))) is None:
+        name = self._plans.name_of(call.as_traced(self.tensors, shifts))
+        widens = call.family is WidenedMatMul
+        if name:
+            self._tuned.add(node)
+        elif not widens:
             return None
-        self._tuned.add(node)
         leaves = tree_flatten((node.args, dict(node.kwargs)))[0]
-        return Embedded(name, [leaves.index(x) if x else None for x in call.operands])
+        return Embedded(name, [leaves.index(x) if x else None for x in call.operands], widens)
 
     def new_wrapper(self) -> Any:
         return PackageWrapper()

@@ -19,8 +19,9 @@ from inductor_safe.selection.tensors import schema_of
 class Embedded(NamedTuple):
     """A plan that a package tries before ATen."""
 
-    name: str
+    name: str | None
     operands: Sequence[int | None]  # the place of each among the call's flattened arguments
+    widens: bool  # then ATen needs the second operand in the dtype of the first
 
 
 class AtenKernel(ir.FallbackKernel):
@@ -33,9 +34,14 @@ class AtenKernel(ir.FallbackKernel):
         is_plain = not self.embedded and _fits_a_shim(self.op_overload, args, kwargs)
         if not V.graph.cpp_wrapper or is_plain:
             return super().codegen(wrapper)
-        call = boxed_call(self.op_overload, args, kwargs, wrapper.boxed_argument)
-        if self.embedded:
-            leaves = tree_flatten((args, kwargs))[0]
+        leaves, widened = tree_flatten((args, kwargs))[0], {}
+        if self.embedded and self.embedded.widens:
+            left, right = (leaves[k] for k in self.embedded.operands[:2] if k is not None)
+            both = ", ".join(map(wrapper.boxed_argument, (right, left)))
+            widened[id(right)] = f"safe::widened({both})"
+        variable = lambda x: widened.get(id(x)) or wrapper.boxed_argument(x)  # noqa: E731
+        call = boxed_call(self.op_overload, args, kwargs, variable)
+        if self.embedded and self.embedded.name:
             places = self.embedded.operands
             given = ("nullptr" if k is None else wrapper.boxed_argument(leaves[k]) for k in places)
             ours = f"{self.embedded.name}.run({self.get_name()}, {{{', '.join(given)}}})"

@@ -43,10 +43,10 @@ def select(
     first_guess: Variant | None = None,
     *,
     fuse_lone_ops: bool = False,
-    calls_sites: bool = False,
+    has_tuned_calls: bool = False,
 ) -> tuple[Graph, Selection]:
     """A copy of the graph, with a form or a reason for each op."""
-    graph = prepared(original, calls_sites=calls_sites)
+    graph = prepared(original, has_tuned_calls=has_tuned_calls)
     guess = first_guess or candidates()[0]
     selection = Selection(graph, Tensors(graph), find_variants, guess, OFFERS)
     writes.forward_writes(graph, selection)
