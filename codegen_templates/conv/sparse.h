@@ -88,7 +88,8 @@ struct Sparse {
       blocked = Blocked(plan, largest);
       parts = plan.groups * image_parts * row_parts * column_parts * panels;
       const bool fits = largest.pixels() <= most_block_pixels && blocked.vectors() <= room_vectors;
-      if (largest.pixels() <= 64 || (fits && (parts % shares == 0 || parts >= 8 * shares))) break;
+      const bool is_even = parts % shares == 0 || parts >= 8 * shares;
+      if (largest.pixels() <= 64 ? fits || largest.images.count == 1 : fits && is_even) break;
     } while (refine(image_parts, plan.images) || refine(row_parts, plan.height.results) ||
              refine(column_parts, vectors));
   }

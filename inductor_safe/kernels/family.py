@@ -120,6 +120,11 @@ class Problem(abc.ABC):
         return self.work * room_to_grow >= self.least_work or larger >= self.least_elements
 
     @property
+    def packing(self) -> Hashable:
+        """What a packed copy of the weights depends on, besides their placement."""
+        return None
+
+    @property
     def adds_zeros(self) -> bool:
         """Whether ordinary results may be in doubt until eager's zeros are known."""
         return False

@@ -26,14 +26,15 @@ _forms: dict[Hashable, int] = {}  # numbered, since a number is quicker to look 
 
 
 def copies_for(
-    packer: str, placement: Placement, offset: int, pack: Callable[[int], Tensor]
+    layout: Hashable, placement: Placement, offset: int, pack: Callable[[int], Tensor]
 ) -> Callable[[Tensor], Tensor]:
     """A function that gives a weight's packed copy, and packs it again after a change.
 
-    `pack` takes the address of the operand, which lies `offset` bytes into the weight. A write
-    through `.data` counts no version, so a few cache lines of the operand are read at each call.
+    `pack` takes the address of the operand, which lies `offset` bytes into the weight. `layout` is
+    all else that decides what it writes. A write through `.data` counts no version, so a few cache
+    lines of the operand are read at each call.
     """
-    form, nbytes = (packer, placement[:3], offset), placement.nbytes
+    form, nbytes = (layout, placement[:3], offset), placement.nbytes
     number, sample = _forms.setdefault(form, id(form)), native_code.python_function("sample")
 
     def packed(weight: Tensor) -> Tensor:

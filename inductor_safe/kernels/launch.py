@@ -79,7 +79,7 @@ class Runner:
             placement = problem.operands[problem.weights]
             assert placement
             pack = functools.partial(self._packed_at, problem.weights)
-            packed = frozen.copies_for(packer, placement, weights[1], pack)
+            packed = frozen.copies_for((packer, problem.packing), placement, weights[1], pack)
         return Launch(b"".join(words), self.allocate, packed)
 
     def _packed_at(self, operand: int, address: int) -> Tensor:

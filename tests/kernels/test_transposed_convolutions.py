@@ -7,14 +7,23 @@ import pytest
 import torch
 from torch import nn
 
-from inductor_safe.kernels.conv.problem import Window
+from inductor_safe.kernels import frozen
+from inductor_safe.kernels.conv.problem import Convolution, Window
 from inductor_safe.kernels.conv.transposed import InputGradient, TransposedConvolution
 from inductor_safe.kernels.family import Stage
 from inductor_safe.kernels.orders.order import Order
 from inductor_safe.tensors.bits import same_bits
-from tests.kernels.planting import is_confirmed, needs_avx2, plant_eager, problem_of, run
+from tests.kernels.planting import (
+    is_confirmed,
+    needs_avx2,
+    plant_eager,
+    problem_of,
+    recipe_for,
+    run,
+)
 from tests.kernels.test_sites import ENGINES, check, compiled
 from tests.tuning import counting_calls, never_wait
+from tools.sweep_products import launched
 
 pytestmark = needs_avx2
 
@@ -62,6 +71,26 @@ def test_the_turn_of_the_taps_is_found_and_another_is_refused(monkeypatch, strid
     assert is_confirmed(problem, order, "conv_sparse")
     for rival in (replace(order, reverses_taps=not reverses_taps), Order(channels_at_once=32)):
         assert not is_confirmed(problem, rival, "conv_sparse")
+
+
+@pytest.mark.quick
+def test_no_results_and_a_wide_spread_are_left_to_aten():
+    given = (torch.ones(2, 32, 2, 9), torch.ones(32, 32, 3, 3), None)
+    for stride, padding, words in ((1, 2, "no results"), (3, 0, "too many zeros")):
+        window = Window((stride, stride), (padding, 0), (1, 1), 1, (0, 0))
+        assert words in problem_of(TransposedConvolution, *given, options=window).obstacle()
+
+
+def test_each_way_to_use_a_frozen_weight_has_a_packed_copy_of_its_own():
+    weights, plain = whole_numbers(64, 16, 3, 3), Window((1, 1), (1, 1), (1, 1), 1)
+    uses = [(Convolution, 16, plain), (Convolution, 32, plain._replace(groups=2))]
+    uses += [(TransposedConvolution, 64, plain._replace(output_padding=(0, 0)))]
+    for family, channels, window in uses * 2:
+        given = (whole_numbers(1, channels, 6, 6), weights, None)
+        problem = problem_of(family, *given, options=window)
+        recipe = recipe_for(problem, Stage("conv_sparse_packed", Order()))
+        assert same_bits(launched(problem, recipe, given)[0], problem.result_of(given))
+    assert len(frozen.copies_of(weights)) == 3
 
 
 @ENGINES

@@ -139,6 +139,10 @@ class Convolution(SumsOfProducts):
         return is_small and self.terms <= _MOST_TERMS_IN_A_PANEL
 
     @property
+    def packing(self) -> Hashable:
+        return self.is_transposed, self.options.groups
+
+    @property
     def work(self) -> int:
         return self.first.sizes[0] * self.columns * self.second.numel
 
@@ -184,6 +188,8 @@ class Convolution(SumsOfProducts):
         images, weights, bias = self.first, self.second, self.operands[2]
         if images.dtype.itemsize == 2 and self.channels < _FEWEST_16_BIT_CHANNELS:
             return "a 16-bit sum over so few channels hides its order"
+        if any(axis.results <= 0 for axis in self.axes):
+            return "it has no results"
         if self.terms < 2:
             return "a sum of so few terms hides its order"
         if images.overlaps(0) or weights.overlaps(0) or (bias and bias.overlaps(0)):

@@ -23,6 +23,7 @@ from inductor_safe.kernels.sums import Rectangle
 aten = torch.ops.aten
 
 ONLY_IMAGES = (True, False, False)
+_MOST_SPREAD = 4
 
 
 class TransposedConvolution(Convolution):
@@ -75,11 +76,15 @@ class TransposedConvolution(Convolution):
     def obstacle(self) -> str | None:
         if not self.fits_blocks:
             return "it is transposed, and has three axes, few output channels or a large filter"
+        if math.prod(self.options.stride) > _MOST_SPREAD:
+            return "it is transposed, and its stride would put too many zeros between the pixels"
         return super().obstacle()
 
     def candidates(self) -> Iterator[Order]:
-        backwards = (replace(x, reverses_taps=True) for x in by_channels(self.terms, self.taps))
-        return itertools.chain(by_channels(self.terms, self.taps), backwards, super().candidates())
+        """Where a pixel meets one tap, all are alike, and one in whole vectors can skip zeros."""
+        forwards = sorted(by_channels(self.terms, self.taps), key=lambda x: x.channels_at_once % 16)
+        backwards = (replace(order, reverses_taps=True) for order in forwards)
+        return itertools.chain(forwards, backwards, super().candidates())
 
     def edge_kernel(self, region: Rectangle, order: Order) -> None:
         return None
