@@ -13,14 +13,16 @@ namespace safe::estimates {
 // A sum with this keeps a whole number in its lowest bits.
 constexpr float to_whole = 0x1.8p23f;
 
-// Whether a float lies outside [low, high], for positive bounds. A NaN does.
-SAFE_INLINE Ints is_outside(Floats x, float low, float high) {
-  const uint32_t first = bit_cast<uint32_t>(low), last = bit_cast<uint32_t>(high);
-  return (Words<Floats>)x - first > last - first;
-}
+// For a function that is ordinary between two positive floats, whose bits these are.
+template <uint32_t First, uint32_t Last>
+struct OfPositive {
+  static constexpr uint32_t reach = Last - First;
+  static SAFE_INLINE Words<Floats> size(Floats x) { return (Words<Floats>)x - First; }
+  static SAFE_INLINE Ints is_open(Floats x) { return (size(x) > reach) & ~(x <= 0); }
+};
 
 // One step of Goldschmidt's and one of Newton's, from the CPU's guess at the reciprocal root.
-struct Sqrt {
+struct Sqrt : OfPositive<0x0d800000, 0x7e800000> {  // 2^-100 to 2^126
   // AVX-512's own instruction makes a better guess, which would give other bits.
   static SAFE_INLINE Floats guess(Floats x) {
 #ifdef SAFE_AVX512
@@ -33,18 +35,21 @@ struct Sqrt {
     return x;
   }
 
-  static SAFE_INLINE Answer at(Floats x) {
+  static SAFE_INLINE Floats ordinary(Floats x) {
     // The addition changes only the guess for a zero, which then comes through as it is.
     const Floats inverse = guess(x + __FLT_MIN__), rough = x * inverse, half = 0.5f * inverse;
     const Floats error = 0.5f - rough * half, root = rough + rough * error;
-    const Floats value = root + (x - root * root) * (half + half * error);
-    return {x < 0 ? all(__builtin_nanf("")) : value, is_outside(x, 0x1p-100f, 0x1p126f) & ~(x <= 0)};
+    return root + (x - root * root) * (half + half * error);
+  }
+
+  static SAFE_INLINE Answer at(Floats x) {
+    return {x < 0 ? all(__builtin_nanf("")) : ordinary(x), is_open(x)};
   }
 };
 
 // x is 2^n (1 + r), for a whole n and an r within a third of 0.
-struct Ln {
-  static SAFE_INLINE Answer at(Floats x) {
+struct Ln : OfPositive<0x00800000, 0x7f7fffff> {  // the normal floats
+  static SAFE_INLINE Floats ordinary(Floats x) {
     const int32_t two_thirds = bit_cast<int32_t>(2.0f / 3);
     const Ints moved = (Ints)x - two_thirds;
     const Floats n = __builtin_convertvector(moved >> 23, Floats);
@@ -52,15 +57,20 @@ struct Ln {
     Floats series = all(LnSeries::rows[0][8]);
 #pragma GCC unroll 8
     for (int k = 7; k >= 0; --k) series = series * r + LnSeries::rows[0][k];
-    const Floats rest = n * LnSeries::step_tail + (r + series * r * r);
+    return fma(n, all(LnSeries::step), n * LnSeries::step_tail + (r + series * r * r));
+  }
+
+  static SAFE_INLINE Answer at(Floats x) {
     const Floats at_pole_or_below = x == 0 ? all(-__builtin_inff()) : all(__builtin_nanf(""));
-    return {x <= 0 ? at_pole_or_below : fma(n, all(LnSeries::step), rest),
-            is_outside(x, __FLT_MIN__, __FLT_MAX__) & ~(x <= 0)};
+    return {x <= 0 ? at_pole_or_below : ordinary(x), is_open(x)};
   }
 };
 
 // e^x is 2^(n/128) e^r, for a whole n and a small r.
 struct Exp {
+  static constexpr uint32_t reach = 0x42ae0000;  // 87, up to which the results are normal floats
+  static SAFE_INLINE Words<Floats> size(Floats x) { return (Words<Floats>)magnitude(x); }
+
   // Column `column` of the row that the seven lowest bits of each index name.
   static SAFE_INLINE Floats look_up(int column, Ints index) {
     const float* const cells = ExpSteps::rows[column];
@@ -78,13 +88,16 @@ struct Exp {
 #endif
   }
 
-  static SAFE_INLINE Answer at(Floats x) {
+  static SAFE_INLINE Floats ordinary(Floats x) {
     const Floats shifted = x * ExpSteps::per_unit + to_whole, n = shifted - to_whole;
     const Floats r = fma(n, all(-ExpSteps::step), x) - n * ExpSteps::step_tail;
     const Floats head = look_up(0, (Ints)shifted), tail = look_up(1, (Ints)shifted);
     const Floats value = head + (tail + head * fma(r * r, all(0.5f), r));
-    const Ints is_normal = magnitude(x) < 87;
-    return {(Floats)(((Ints)value + ((Ints)shifted >> 7 << 23)) & is_normal), ~is_normal & ~(x < -104)};
+    return (Floats)((Ints)value + ((Ints)shifted >> 7 << 23));
+  }
+
+  static SAFE_INLINE Answer at(Floats x) {
+    return {x < -104 ? Floats{} : ordinary(x), (size(x) > reach) & ~(x < -104)};
   }
 };
 

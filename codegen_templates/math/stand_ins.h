@@ -58,6 +58,22 @@ constexpr int block = 1024;
   for (int k = 0; k < count; ++k) values[places[k]] = asked[k];
 }
 
+// A function with a `reach` needs no special care for the inputs whose `size` lies within it.
+template <class Function, class = void>
+constexpr bool has_reach = false;
+template <class Function>
+constexpr bool has_reach<Function, std::void_t<decltype(Function::reach)>> = true;
+
+template <class Function>
+SAFE_INLINE bool is_within_reach(const float* from, int length) {
+  Words<Floats> largest{};
+#pragma GCC unroll 4
+  for (int i = 0; i < length; i += lanes) {
+    largest = larger_or_second(largest, Function::size(read_vector<Floats>(from + i)));
+  }
+  return !any_lane(largest > Function::reach);
+}
+
 // As `mkl_tile`. `to` may be `from`.
 template <class Function>
 [[gnu::noinline]] void estimated(void* routine, int64_t count, float* to, const float* from) {
@@ -69,6 +85,12 @@ template <class Function>
   }
   for (; count > 0; count -= block, to += block, from += block) {
     const int length = lesser<int64_t>(count, block);
+    if constexpr (has_reach<Function>) {
+      if (is_within_reach<Function>(from, length)) {
+        for (int i = 0; i < length; i += lanes) write_vector(to + i, Function::ordinary(read_vector<Floats>(from + i)));
+        continue;
+      }
+    }
     uint64_t open[block / 64] = {};
     for (int k = 0; k < length / lanes; ++k) {
       const Floats x = read_vector<Floats>(from + k * lanes);

@@ -37,7 +37,7 @@ class Mkl(NamedTuple):
 
 
 # `python -m tools.fit_estimates --prove` prints these. They hold for one text of the headers.
-PROVEN_HEADERS = "b88034e0ec7f0176"
+PROVEN_HEADERS = "94ae1641c975a860"
 PROVEN = {Mkl("2024.2-Product Build 20240605", 0): FUNCTIONS}
 # Of that MKL's plain routines, only the square root uses an instruction that differs between CPUs.
 PROVEN_ROOTS = 2550424076
