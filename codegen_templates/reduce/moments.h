@@ -6,9 +6,11 @@
 
 namespace safe {
 
-// Each step waits for the one before, so rows go abreast.
+// Each step waits for the one before, so rows go abreast, or else the chunks of one row do.
 template <class Stored, int Bytes, bool Fused, bool LooseChains, int Rows = 4>
 class RowMoments {
+  template <class, int, bool, bool, int>
+  friend class RowMoments;
   using T = Held<Stored>;
   static constexpr int lanes = Bytes / sizeof(T), width = Bytes / sizeof(Stored);
   static constexpr int halves = width / lanes, chunk = 16;
@@ -53,36 +55,44 @@ class RowMoments {
     into.count = count;
   }
 
-  SAFE_INLINE static void add_chunk(Partial& into, const T* x, int64_t vectors, int64_t length) {
+  // The rows lie `stride` apart, and those after `last_row` repeat it.
+  SAFE_INLINE static Partial of_chunk(const T* x, int64_t vectors, int64_t stride, int64_t last_row = Rows) {
     static constexpr T weights[chunk] = {
         T(1) / 1, T(1) / 2,  T(1) / 3,  T(1) / 4,  T(1) / 5,  T(1) / 6,  T(1) / 7,  T(1) / 8,
         T(1) / 9, T(1) / 10, T(1) / 11, T(1) / 12, T(1) / 13, T(1) / 14, T(1) / 15, T(1) / 16};
+    Partial part;
+    clear(part);
 #pragma GCC unroll 1
-    for (int half = 0; half < halves; ++half) {
-      Partial part;
-      clear(part);
-#pragma GCC unroll 1
-      for (; part.count < vectors; ++part.count) {
-        each_row([&](int row) SAFE_LAMBDA {
-          const V value = read_vector<V>(x + row * length + part.count * width + half * lanes);
-          const V delta = value - part.mean[row];
-          part.mean[row] = multiply_add<Fused>(splat<lanes>(weights[part.count]), delta, part.mean[row]);
-          part.squares[row] = multiply_add<Fused>(delta, value - part.mean[row], part.squares[row]);
-        });
-      }
-      merge(into, part);
+    for (; part.count < vectors; ++part.count, x += width) {
+      each_row([&](int64_t row) SAFE_LAMBDA {
+        const V value = read_vector<V>(x + lesser(row, last_row) * stride), delta = value - part.mean[row];
+        part.mean[row] = multiply_add<Fused>(splat<lanes>(weights[part.count]), delta, part.mean[row]);
+        part.squares[row] = multiply_add<Fused>(delta, value - part.mean[row], part.squares[row]);
+      });
     }
+    return part;
   }
 
   // Leaves the result at the bottom of the stack.
   SAFE_INLINE static void of_vectors(Partial* stack, const T* x, int64_t vectors, int64_t length) {
-    const int64_t chunks = divide_up(vectors, chunk);
+    using Four = RowMoments<Stored, Bytes, Fused, LooseChains, 4>;
+    typename Four::Partial ahead[halves];
+    const int64_t chunks = divide_up(vectors, chunk), whole = vectors / chunk;
     const int depth = ceil_log2(chunks);
 #pragma GCC unroll 1
     for (int level = 0; level < depth; ++level) clear(stack[level]);
 #pragma GCC unroll 1
     for (int64_t i = 0; i < chunks; ++i) {
-      add_chunk(stack[0], x + i * chunk * width, lesser<int64_t>(chunk, vectors - i * chunk), length);
+#pragma GCC unroll 1
+      for (int half = 0; half < halves; ++half) {
+        const T* const start = x + i * chunk * width + half * lanes;
+        if (Rows > 1 || i >= whole) {
+          merge(stack[0], of_chunk(start, lesser<int64_t>(chunk, vectors - i * chunk), length));
+          continue;
+        }
+        if (i % 4 == 0) ahead[half] = Four::of_chunk(start, chunk, chunk * width, whole - 1 - i);
+        merge(stack[0], {chunk, {ahead[half].mean[i % 4]}, {ahead[half].squares[i % 4]}});
+      }
 #pragma GCC unroll 1
       for (int level = 1; level < depth && (i + 1) % (int64_t{1} << level) == 0; ++level) {
         merge(stack[level], stack[level - 1]);

@@ -98,7 +98,9 @@ SAFE_INLINE Whole read_first(const void* from, int bytes) {
 template <class T>
 constexpr uint64_t bytes_of_every(int step, int first, int count) {
   uint64_t bits = 0;
-  for (int byte = 0; byte < count * int(sizeof(T)); ++byte) bits |= uint64_t((first + byte / sizeof(T)) % step == 0) << byte;
+  for (int byte = 0; byte < count * int(sizeof(T)); ++byte) {
+    bits |= uint64_t((first + byte / sizeof(T)) % step == 0) << byte;
+  }
   return bits;
 }
 
@@ -295,7 +297,8 @@ SAFE_INLINE void store_every(T* to, V value, Count count) {
       const V spread = from_lanes<V>([&](int i) SAFE_LAMBDA { return value[(number * L + i) / Step]; });
       Vec<Raw<T>, L> stored;
       store(reinterpret_cast<T*>(&stored), spread, count);
-      write_where(to + number * L, stored, std::integral_constant<uint64_t, bytes_of_every<T>(Step, number * L, L)>{});
+      constexpr uint64_t bytes = bytes_of_every<T>(Step, decltype(number)::value * L, L);
+      write_where(to + number * L, stored, bytes);
     };
     piece(Full<0>{}), piece(Full<1>{});
     if constexpr (Step > 2) piece(Full<2>{});
