@@ -84,7 +84,8 @@ SAFE_INLINE Vec<T, L> ramp(int64_t first, int64_t step) {
 // The lanes in which `first + lane * step` is negative. The step is small, so 32 bits tell.
 template <int L>
 SAFE_INLINE Mask<L> negative_lanes(int64_t first, int32_t step) {
-  return ramp<int32_t, L>(std::clamp<int64_t>(first, -(1 << 30), 1 << 30), step) < 0;
+  // GCC 12 would combine the results of comparisons bit by bit.
+  return hidden(ramp<int32_t, L>(std::clamp<int64_t>(first, -(1 << 30), 1 << 30), step) >> 31);
 }
 
 // The lanes that ATen computes in a scalar tail.
@@ -97,6 +98,31 @@ SAFE_INLINE Mask<L> tail_lanes(SomeTails&& tails, int64_t first, int64_t step, C
   return from_lanes<Mask<L>>(lane, int(count));
 }
 
+// How many of a block's elements come before the first that lies in a tail.
+SAFE_INLINE int64_t before_tail(Tails& tails, int64_t first, int64_t step, int64_t length) {
+  return tails.has(first, step, length) ? 0 : length;
+}
+
+// Only the vectors before any tail are given as `Full`, so their loop has no call into libm.
+template <int L, class Body>
+SAFE_INLINE void each_vector_of_block(int64_t length, int64_t plain, Body body) {
+  int64_t i = 0;
+  for (; i + L <= plain; i += L) body(i, Full<L>{});
+  for (; i < length; i += L) body(i, int(lesser<int64_t>(L, length - i)));
+}
+
+struct NoLanes {};
+template <class Count>
+SAFE_INLINE bool any_lane(NoLanes, Count) { return false; }
+template <class V>
+SAFE_INLINE V where(NoLanes, V, V otherwise) { return otherwise; }
+
+template <int L, class Count>
+SAFE_INLINE auto tail_lanes_of_block(Tails& tails, int64_t first, int64_t step, Count count) {
+  if constexpr (is_full<Count>) return NoLanes{};
+  else return tail_lanes<L>(tails, first, step, count);
+}
+
 template <class M, class Count, class Body>
 SAFE_INLINE auto if_any_lane(M mask, Count count, Body body) {
   return any_lane(mask, count) ? body() : decltype(body()){};
@@ -105,6 +131,22 @@ SAFE_INLINE auto if_any_lane(M mask, Count count, Body body) {
 // Touches only the elements that the mask names.
 template <int L, class T, class Count>
 SAFE_INLINE Vec<Held<T>, L> load_where(const T* from, Mask<L> mask, Count count) {
+#ifdef SAFE_AVX2
+  using V = Vec<Held<T>, L>;
+  if constexpr (sizeof(T) >= 4 && is_register<V>) {
+    const auto& bytes = *reinterpret_cast<const char (*)[sizeof(V)]>(from);
+    const auto wanted = __builtin_convertvector(is_full<Count> ? mask : mask & (iota<Mask<L>>() < int(count)), Bits<V>);
+    V value;
+    if constexpr (sizeof(V) == 64) {
+      uint16_t bits;
+      asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(wanted));
+      asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(value) : "m"(bytes), "Yk"(bits));
+    } else {
+      asm("vmaskmovps %2, %1, %0" : "=x"(value) : "x"(wanted), "m"(bytes));
+    }
+    return value;
+  }
+#endif
   if (!any_lane(~mask, count)) return load<L>(from, count);
   const auto wanted = [&](int i) SAFE_LAMBDA { return mask[i]; };
   return gather<L>(from, [](int i) SAFE_LAMBDA { return i; }, wanted, int(count));

@@ -82,11 +82,12 @@ def _if_adjacent(of_lane: sympy.Expr, lanes: int) -> str | None:
 
 
 class _InVectors(CppKernel):
-    """What all three have in common. The group of kernels sets `lanes` and `routines`."""
+    """What all three have in common. The group of kernels sets the last three fields."""
 
     overrides: Any = VectorForms
     lanes: int
     routines: dict[str, None]
+    only_reduces: bool
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -96,6 +97,7 @@ class _InVectors(CppKernel):
         self.column: str | None = None
         self.column_shape: list[str] = []
         self._rows: dict[tuple[str, Any], str] = {}
+        self._plain_loads: dict[Any, tuple[str, sympy.Expr]] = {}
 
     @property
     def count(self) -> str:
@@ -162,6 +164,8 @@ class _InVectors(CppKernel):
         variable: Any = self.cse.generate(self.loads, line, dtype=V.graph.get_dtype(name))
         variable.update_on_args("load", (self, name, index), {})
         variable.is_vec = place.step != 0
+        if not self.mask and V.graph.get_dtype(name).itemsize >= 4:
+            self._plain_loads[variable] = (buffer, index)
         return variable
 
     def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
@@ -178,6 +182,10 @@ class _InVectors(CppKernel):
     def kept_for_block(self, construction: str) -> str:
         """An object that is worth keeping from one vector to the next, if the loop has blocks."""
         return construction
+
+    def finds_tail(self, tails: str, place: LanePlaces) -> bool:
+        """Whether the loop will find the tail once for a block, and not for each vector."""
+        return False
 
     def _routine_call(self, tile: BlockCall, count: str, blocks: Sequence[str]) -> str:
         """The result takes the place of the first operand."""
@@ -214,20 +222,33 @@ class _InVectors(CppKernel):
         ]:
             position, length = position * size + variable, length * size
         elements = cexpr_index(length)
-        room = _SHORT_ROW if len(self._rows) < _MOST_ROWS_ON_STACK else 0
-        kind = f"Row<{lane_of(reduce.args[0].dtype)}, {room}>"
-        self.reduction_prefix.writeline(f"{kind} {row}({elements});")
-        self.stores.writeline(f"write_vector({row}.data + {cexpr_index(position)}, {value});")
+        data = self._row_in_memory(value, position)
+        if data is None:
+            data, room = f"{row}.data", _SHORT_ROW if len(self._rows) < _MOST_ROWS_ON_STACK else 0
+            kind = f"Row<{lane_of(reduce.args[0].dtype)}, {room}>"
+            self.reduction_prefix.writeline(f"{kind} {row}({elements});")
+            self.stores.writeline(f"write_vector({data} + {cexpr_index(position)}, {value});")
         results = [f"{row}_result{part}" for part in range(reduce.parts)]
         for result in results:
             self.reduction_suffix.writeline(f"Scratch<{lane_of(reduce.dtype)}, 1> {result}(1);")
-        arguments = f"{', '.join(f'{name}.data' for name in results)}, {row}.data, 1, {elements}"
+        arguments = f"{', '.join(f'{name}.data' for name in results)}, {data}, 1, {elements}"
         if reduce.parts > 1 or reduce.abreast > 1:
             self.reduction_suffix.writeline(f"{reduce.reducer}::of_rows({arguments});")
         else:
             call = f"reduce_rows<{reduce.reducer}>({arguments})"
             self.reduction_suffix.writeline(f"verdict.require({call});")
         return row
+
+    def _row_in_memory(self, value: Any, position: sympy.Expr) -> str | None:
+        """Where the row starts, if it lies in one piece and its loop overwrites nothing."""
+        if value not in self._plain_loads or not self.only_reduces:
+            return None
+        buffer, index = self._plain_loads[value]
+        start = sympy.expand(index - position)
+        inner = self.itervars[self.reduction_depth :]
+        if any(s in inner or symbol_is_type(s, SymT.TMP) for s in start.free_symbols):
+            return None
+        return f"{buffer} + {cexpr_index(start)}"
 
     @property
     def step(self) -> int:
@@ -271,6 +292,7 @@ class VectorLoop(_InVectors, CppVecKernel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._declarations: dict[str, str] = {}
+        self._before_tails: dict[str, None] = {}
         self._called: dict[tuple[Any, ...], str] = {}
         self._passes: list[tuple[IndentedBuffer, list[str], str]] = []
         self._current_pass = self.compute
@@ -311,6 +333,13 @@ class VectorLoop(_InVectors, CppVecKernel):
             return construction
         return self._declarations.setdefault(construction, f"kept{len(self._declarations)}")
 
+    def finds_tail(self, tails: str, place: LanePlaces) -> bool:
+        if self.on_results or not self.has_blocks or "[" in place.first:  # it was looked up
+            return False
+        search = f"before_tail({tails}, {place.first}, {place.step}, length)"
+        self._before_tails[self.kept_for_block(search)] = None
+        return True
+
     def call_routine(self, tile: BlockCall, operands: Sequence[Any]) -> str:
         key = (tile.routine, *operands)
         if key not in self._called and self.has_blocks and self.compute is self._current_pass:
@@ -344,11 +373,12 @@ class VectorLoop(_InVectors, CppVecKernel):
 
     def _write_pass(self, code: Any, buffers: Sequence[Any], spills: list[str]) -> None:
         length = sympy.sympify(self.num_elems)
-        is_whole = length.is_Integer and length % self.lanes == 0
+        is_whole = length.is_Integer and length % self.lanes == 0 and not self._before_tails
         if is_whole:
             code.writeline(f"for (int64_t i = 0; i < length; i += {self.lanes})")
         else:
-            opening = f"each_vector<{self.lanes}, true>(length, false, "
+            plain = f"std::min({{{', '.join(['length', *self._before_tails])}}})"
+            opening = f"each_vector_of_block<{self.lanes}>(length, {plain}, "
             code.writeline(f"{opening}[&](int64_t i, auto count) SAFE_LAMBDA")
         with code.indent():
             code.writelines([f"constexpr Full<{self.lanes}> count;"] if is_whole else [])

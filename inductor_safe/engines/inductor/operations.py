@@ -145,7 +145,8 @@ def _in_tail(kernel: Any, dtype: torch.dtype, text: Described, *indices: Any) ->
     tails = kernel.kept_for_block(f"Tails({total}, {row}, {condition.vectorised}, {share})")
     if place.step is None:
         return _mask_by_lane(kernel, f"{tails}.has({place.of_lane})")
-    return f"tail_lanes<{kernel.lanes}>({tails}, {place.first}, {place.step}, {kernel.count})"
+    function = "tail_lanes_of_block" if kernel.finds_tail(tails, place) else "tail_lanes"
+    return f"{function}<{kernel.lanes}>({tails}, {place.first}, {place.step}, {kernel.count})"
 
 
 def _tile(kernel: Any, dtype: torch.dtype, text: Described, *operands: Any) -> str:

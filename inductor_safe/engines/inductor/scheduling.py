@@ -119,6 +119,7 @@ class LoopChooser(CppKernelProxy):
         bits = self.picked_vec_isa.bit_width() if self.picked_vec_isa else 128
         self.tiling = Tiling.of(nodes, bits // 8, self.kernel_group.shared_loops)
         self.kernel_group.lanes = self.tiling.lanes
+        self.kernel_group.only_reduces = all(node.is_reduction() for node in nodes)
         super().codegen_nodes(nodes)
 
     def codegen_functions(self, functions: Any, sizes: Any) -> None:
@@ -142,11 +143,13 @@ class ExactGroup(KernelGroup):
     def __init__(self) -> None:
         super().__init__()
         self.lanes = self.shared_loops = 0
+        self.only_reduces = False
         self.routines: dict[str, None] = {}
 
     def new_kernel(self, kind: Any, *arguments: Any) -> Any:
         kernel = super().new_kernel(kind, *arguments)
         kernel.lanes, kernel.routines = self.lanes, self.routines
+        kernel.only_reduces = self.only_reduces
         return kernel
 
     def codegen_group(self, name: str | None = None) -> str:

@@ -72,6 +72,21 @@ def test_every_kind_of_loop_at_changing_sizes_and_thread_counts():
     assert "this engine has no reductions that eager splits" in str(graphs[0].aten_calls[0].reason)
 
 
+def test_rows_are_reduced_where_they_lie_and_borders_are_read_under_a_mask():
+    def fn(x, y):
+        padded = F.pad(y, (1, 2, 1, 1), value=0.3)
+        gated = F.silu(x[:, 1:]) * 2
+        return x[:, 2:].sum(1), x.amax(1), padded[2:, 3:] - padded[:-2, :-3], gated
+
+    run, args = ours(fn, dynamic=True), (torch.randn(37, 1071), torch.randn(9, 71).double())
+    with torch.compiler.config.patch(force_disable_caches=True):
+        code = "".join(run_and_get_code(run, *args)[1])
+    assert "reduce_rows<" in code and "Row<" not in code
+    assert "load_where<" in code and "tail_lanes<" not in code
+    for rows, length in ((37, 1071), (5, 48), (301, 545)):
+        check(fn, run, torch.randn(rows, length), torch.randn(rows, length).double())
+
+
 @pytest.mark.quick
 def test_rolled_and_interleaved_elements_are_read_as_whole_vectors():
     def moves(grid):
