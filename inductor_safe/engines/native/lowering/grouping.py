@@ -111,7 +111,11 @@ class Segment:
             layout = self.tensors.layout(leaf)
             if layout and self._is_about(layout.numel, anchor.domain.elements):
                 for other in self._readers[self.tensors.storage(leaf)][: -_SIBLINGS - 1 : -1]:
-                    if other.domain.elements == anchor.domain.elements:
+                    # Threads that store in strips of columns would share a cache line in each row.
+                    is_alike = (
+                        other.domain == anchor.domain or layout.numel == other.domain.elements
+                    )
+                    if is_alike and other.domain.elements == anchor.domain.elements:
                         yield other
 
     def _is_about(self, numel: Size, elements: Size) -> bool:

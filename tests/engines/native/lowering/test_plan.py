@@ -174,3 +174,12 @@ def test_the_wrappers_names_for_ops_are_not_those_of_their_results():
         return x
 
     fused(fn, torch.randn(2000, 9), aten_calls=["_softmax"] * 4)
+
+
+def test_pointwise_readers_of_a_padded_tensor_share_a_kernel_that_sums_no_columns():
+    def fn(x):
+        padded = torch.nn.functional.pad(x, (3, 0))
+        return padded.bool(), padded.mean(0) > padded
+
+    summing, comparing = fused(fn, torch.randn(2000, 61))
+    assert "mean" in summing and {"_to_copy", "gt"} <= set(comparing)
