@@ -39,7 +39,7 @@ FAULTS = [
     *_area("reducers", "codegen_templates",
         ("the cascade carries late", "reduce/sums.h", "power(greater_of(4, ceil_log2", "power(greater_of(5, ceil_log2", _REDUCTIONS + "rows_of_every_width"),
         ("threads' totals are not rounded", "reduce/sums.h", "cast<Stored, T>(splat<4>(totals[i]))[0]", "totals[i]", _REDUCTIONS + "totals_on_one_to_four_threads"),
-        ("a maximum drops a NaN in its second vector", "reduce/extremes.h", "nans |= (a != a) | (b != b);", "nans |= a != a;", _REDUCTIONS + "nans_and_infinities"),
+        ("a maximum drops a NaN in its second vector", "reduce/extremes.h", "sum += a + b;", "sum += a;", _REDUCTIONS + "nans_and_infinities"),
         ("a tie of zeros is decided", "reduce/extremes.h", "undecided = result == 0 && signs_ == both_zeros;", "", _REDUCTIONS + "a_tie_between_the_two_zeros_is_left_to_aten"),
         ("columns split anywhere", "reduce/columns.h", "edge - edge % line;", "edge;", _REDUCTIONS + "columns_on_one_to_four_threads"),
     ),
