@@ -222,8 +222,10 @@ class _InVectors(CppKernel):
         ]:
             position, length = position * size + variable, length * size
         elements = cexpr_index(length)
-        data = self._row_in_memory(value, position)
-        if data is None:
+        if start := self._row_in_memory(value, position):
+            data = row  # Inductor gives a reduction its own scope only if it has a prefix
+            self.reduction_prefix.writeline(f"const auto {row} = {start};")
+        else:
             data, room = f"{row}.data", _SHORT_ROW if len(self._rows) < _MOST_ROWS_ON_STACK else 0
             kind = f"Row<{lane_of(reduce.args[0].dtype)}, {room}>"
             self.reduction_prefix.writeline(f"{kind} {row}({elements});")

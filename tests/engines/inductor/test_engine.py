@@ -87,6 +87,17 @@ def test_rows_are_reduced_where_they_lie_and_borders_are_read_under_a_mask():
         check(fn, run, torch.randn(rows, length), torch.randn(rows, length).double())
 
 
+def test_several_reductions_in_one_loop_over_rows():
+    def fn(x, y):
+        return x.amax(1, keepdim=True) * y.sum(1, keepdim=True) + x, y - y.mean(1, keepdim=True)
+
+    def twice(x):
+        return (x - x.amax(1, keepdim=True)).sum(1) + x.sum(1)
+
+    check(fn, ours(fn), torch.randn(9, 70), torch.randn(9, 33))
+    check(twice, ours(twice), torch.randn(9, 70))
+
+
 @pytest.mark.quick
 def test_rolled_and_interleaved_elements_are_read_as_whole_vectors():
     def moves(grid):
