@@ -93,6 +93,9 @@ def _refuse(callee: Any, name: str, args: Sequence[Any]) -> None:
     if name in ("isinstance", "type", "weakref.ReferenceType") and len(args) < 3:
         # Their argument would not be itself after a graph break.
         return leave_frame_to_python(f"`{name}` of an object that the function makes")
+    is_method = name in FAITHFUL and type(callee) is types.MethodDescriptorType and len(args) > 1
+    if is_method and type_of(args[0]) is not callee.__objclass__:  # A break rewords its errors.
+        return leave_frame_to_python(f"`{name}` of a `{type_of(args[0]).__name__}`")
     kinds = ", ".join(type_of(arg).__name__ for arg in args) if name in FAITHFUL else ""
     # A look at the arguments would put guards on them.
     return refuse_call(f"`{name.removeprefix('_')}({kinds})`", args if name in FAITHFUL else ())
@@ -178,8 +181,9 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _refuse(callee, name or callee.__name__, ())
     if name is None or is_of_torch(callee) or trace_rules.is_callable_allowed(callee):
         return None
-    is_listed = name in FAITHFUL and _is_well_formed(callee, operands, kwargs)
-    if is_listed and FAITHFUL[name](operands, kwargs):
+    if name in FAITHFUL and not _is_well_formed(callee, operands, kwargs):
+        return leave_frame_to_python(f"`{name}` with arguments that it does not take")
+    if name in FAITHFUL and FAITHFUL[name](operands, kwargs):
         return _add_one_by_one(name, operands, kwargs) if name in _ONE_BY_ONE else None
     rule = None if is_in_program(current_translator()) else FAITHFUL_IN_LIBRARIES.get(name)
     if rule and rule(operands, kwargs):

@@ -23,6 +23,7 @@ from inductor_safe.dynamo.gate.kinds import (
     either,
     is_comparable,
     is_data,
+    is_hashable,
     is_read_as_python_does,
     kind_of,
     leaves,
@@ -30,7 +31,7 @@ from inductor_safe.dynamo.gate.kinds import (
     takes,
 )
 from inductor_safe.dynamo.gate.texts import can_be_formatted, reads_no_attribute
-from inductor_safe.dynamo.guarding import defines, is_plain, is_programs, type_of
+from inductor_safe.dynamo.guarding import defines, function_of, is_plain, is_programs, type_of
 
 ANY, KNOWN, INT, NUMBER, SCALAR = Kind.ANY, Kind.KNOWN, Kind.INT, Kind.NUMBER, Kind.SCALAR
 TENSOR, OBJECT, CALLABLE, ITERABLE = Kind.TENSOR, Kind.OBJECT, Kind.CALLABLE, Kind.ITERABLE
@@ -119,6 +120,23 @@ def _makes_no_frozenset(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return not (args and type_of(args[0]) is frozenset)
 
 
+def _is_of_subclass(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo would put off the check of `super`'s arguments until after the graph."""
+    if len(args) != 2 or not isinstance(cls := function_of(args[0]), type):
+        return not args
+    given = function_of(args[1])
+    return cls in (*type_of(args[1]).__mro__, *(given.__mro__ if isinstance(given, type) else ()))
+
+
+def _calls_first(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return bool(args) and any("__call__" in vars(owner) for owner in type_of(args[0]).__mro__)
+
+
+def _has_key(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo takes a key that has no hash for one that is missing."""
+    return len(args) > 1 and not kwargs and is_hashable(args[1])
+
+
 def _is_named(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and issubclass(type_of(args[0]), enum.Enum)
 
@@ -181,6 +199,13 @@ _one_iterable = takes(ITERABLE | CALLABLE)
 _lazy_function = takes(FUNCTION | CONSTANT, rest=ITERABLE)
 _ACCESS = "__getitem__ __setitem__ __delitem__"
 _INSPECTION = "__len__ __iter__ __new__"
+_keyed = both(_has_key, takes(ANY, ANY, ANY))
+_OF_DICTS = {
+    **_entries(f"get pop __contains__ {_ACCESS}", _keyed),
+    **_entries("keys values items clear", takes(ANY)),
+    **_entries(f"fromkeys {_INSPECTION}", anything),
+    "popitem": takes(ANY, Kind.BOOL, last=Kind.BOOL),
+}
 
 # Given only constants, these depend on nothing else and change nothing.
 PURE: dict[str, Rule] = {
@@ -222,11 +247,17 @@ FAITHFUL: dict[str, Rule] = {
     **PURE,
     # Objects.
     **_entries("isinstance type", both(takes(ANY, ANY), _has_true_type)),
-    **_entries("issubclass callable super object getattr hasattr setattr", anything),
+    **_entries("issubclass callable", anything),
+    **_entries("getattr hasattr setattr", takes(ANY, STR, ANY)),
+    "object": takes(),
+    "super": _is_of_subclass,
     **_entries("__init__ __new__ __getattribute__ __setattr__", anything, "object"),
-    **_entries("_operator.is_ _operator.is_not typing.cast functools.partial", anything),
-    **_entries("types.SimpleNamespace method BaseException.__init__", anything),
-    **_entries("id weakref.ReferenceType", _is_given),
+    **_entries("_operator.is_ _operator.is_not typing.cast BaseException.__init__", anything),
+    "functools.partial": _calls_first,
+    "method": both(_calls_first, takes(ANY, OBJECT | CALLABLE), lambda args, _: len(args) == 2),
+    "types.SimpleNamespace": lambda args, _: not args,
+    "id": _is_given,
+    "weakref.ReferenceType": both(_is_given, each(lambda v: type_of(v).__weakrefoffset__ != 0)),
     **_entries("delattr object.__delattr__", both(takes(OBJECT, STR), _is_new)),
     "vars": both(takes(OBJECT), lambda args, _: len(args) == 1),
     **_entries("get set reset", anything, "ContextVar"),
@@ -237,7 +268,7 @@ FAITHFUL: dict[str, Rule] = {
     **_entries("list tuple set iter all any", _one_iterable),
     "reversed": takes(CONTAINER | TENSOR | OBJECT),
     **_entries("dict collections.OrderedDict collections.defaultdict", _reads_dicts),
-    "mappingproxy": anything,
+    "mappingproxy": lambda args, _: len(args) == 1 and issubclass(type_of(args[0]), dict),
     "len": takes(KNOWN),
     "slice": takes(rest=SCALAR | TENSOR),
     **_entries("getitem setitem delitem", _subscript, "_operator"),
@@ -253,24 +284,19 @@ FAITHFUL: dict[str, Rule] = {
     **_entries("list.index list.count list.remove tuple.index tuple.count", _data),
     **_entries(f"__getitem__ {_INSPECTION}", anything, "tuple"),
     **{
-        f"{cls}.{name}": anything
-        for cls in ("dict", "OrderedDict")
-        for name in f"get fromkeys __contains__ {_ACCESS} {_INSPECTION}".split()
+        f"{cls}.{name}": rule for cls in ("dict", "OrderedDict") for name, rule in _OF_DICTS.items()
     },
-    **_entries("keys values items clear", takes(ANY), "dict"),
-    **_entries("keys values items clear", takes(ANY), "OrderedDict"),
-    **_entries("dict.pop OrderedDict.pop", takes(ANY, ANY, ANY)),
-    **_entries("dict.popitem OrderedDict.popitem", takes(ANY, Kind.BOOL, last=Kind.BOOL)),
-    **_entries("dict.setdefault dict.copy", anything),
+    "dict.setdefault": _keyed,
+    "dict.copy": takes(ANY),
     "OrderedDict.move_to_end": takes(ANY, ANY, Kind.BOOL, last=Kind.BOOL),
     **_entries("dict.update OrderedDict.update OrderedDict.setdefault", _updates),
     "OrderedDict.copy": each(lambda entries: type_of(entries) is OrderedDict),
     **_entries("keys values items", takes(ANY), "mappingproxy"),
-    "mappingproxy.get": takes(ANY, ANY, ANY),
-    **_entries("set.__contains__ frozenset.__contains__", anything),
+    "mappingproxy.get": _keyed,
+    **_entries("set.__contains__ frozenset.__contains__", _keyed),
     **_methods(set, takes(KNOWN, rest=Kind.SET | SEQUENCE)),
     **_entries("issubset issuperset isdisjoint", takes(KNOWN, Kind.SET | SEQUENCE), "frozenset"),
-    **_entries("add discard remove", takes(KNOWN, KNOWN), "set"),
+    **_entries("add discard remove", both(_has_key, takes(KNOWN, KNOWN)), "set"),
     "set.update": both(takes(KNOWN, CONTAINER | Kind.ITERATOR), lambda args, _: len(args) == 2),
     # Iterators. `iterators` has the gate for those that outlive a graph.
     "next": takes(Kind.ITERATOR | OBJECT, ANY),

@@ -79,6 +79,13 @@ def _refuse_return(output: Any, translator: Any, *_: Any, **__: Any) -> None:
         _refuse_escape(None, translator.stack[-1])
 
 
+def _refuse_kept(_: Any, output: Any, *__: Any, **___: Any) -> None:
+    """A stand-in that is an object of a class is built with the trace's other new objects."""
+    for variable in list(output.side_effects.id_to_variable.values()):
+        if id(variable) in _origins():
+            _refuse_escape(None, variable)
+
+
 def _may_get_tensors(has_tensor: Any, frame: Any) -> bool:
     """Dynamo would give up on the rest of a function whose tensors all come from a generator."""
     values = frame.f_locals.values() if is_converting() else ()
@@ -91,6 +98,7 @@ def _may_get_tensors(has_tensor: Any, frame: Any) -> bool:
     after(InstructionTranslatorBase, "call_function", _note_origin),
     before(PyCodegen, "call_reconstruct", _refuse_escape),
     before(OutputGraph, "compile_subgraph", _refuse_return),
+    after(OutputGraph, "compile_subgraph", _refuse_kept),
     always(convert_frame, "has_tensor_in_frame", _may_get_tensors),
     report="pytorch#146628, pytorch#198190",
 )

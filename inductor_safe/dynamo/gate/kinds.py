@@ -136,6 +136,12 @@ def is_data(variable: Any) -> bool:
     return is_plain(variable) or (is_nest and all(map(is_plain, leaves(variable))))
 
 
+def is_hashable(variable: Any) -> bool:
+    if type_of(variable) is tuple:
+        return all(map(is_hashable, variable.items))
+    return type_of(variable).__hash__ is not None
+
+
 def is_comparable(variable: Any) -> bool:
     """Whether `==` is all that a container asks of its members: they ask `is` first."""
 

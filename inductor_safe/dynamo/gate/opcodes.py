@@ -26,6 +26,7 @@ from inductor_safe.dynamo.gate.kinds import (
     Kind,
     is_comparable,
     is_data,
+    is_hashable,
     is_read_as_python_does,
     kind_of,
     refuse_call,
@@ -91,6 +92,7 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
     sought, items = translator.stack[-2:]
     kind, cls = kind_of(items), type_of(items)
     is_by_hash = kind in Kind.SET | Kind.DICT and not cls.__name__.endswith(("values", "items"))
+    is_by_hash = is_by_hash and is_hashable(sought)
     is_by_method = kind in Kind.TENSOR | Kind.OBJECT and hasattr(cls, "__contains__")
     is_by_method &= not issubclass(cls, list | tuple)
     is_searchable = is_plain(sought) if kind is Kind.SET else is_comparable(sought)

@@ -50,6 +50,11 @@ _PURE_BUILTINS = frozenset(
 )
 _PURE_MODULES = ("torch", "math", "torch.nn.functional")
 _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
+# What a tensor or torch keeps besides the values that a graph is given.
+_STATE = frozenset(
+    {"grad", "grad_fn", "is_leaf", "retains_grad", "_version", "_base", "data_ptr", "__dict__"}
+    | {"backward", "register_hook", "retain_grad", "backends", "distributed"}
+)
 _CONSTANTS = (int, float, str, type(None), torch.dtype)
 
 
@@ -78,7 +83,8 @@ def _reads_only_arguments(code: types.CodeType, global_values: dict[str, Any]) -
     """It may call torch and `math`."""
     for instruction in _instructions(code):
         name = instruction.argval
-        if instruction.opname in _WRITES:
+        is_attribute = instruction.opname.endswith(("_ATTR", "_METHOD"))
+        if instruction.opname in _WRITES or (is_attribute and name in _STATE):
             return False
         if instruction.opname == "LOAD_GLOBAL" and name not in global_values:
             if name not in _PURE_BUILTINS:

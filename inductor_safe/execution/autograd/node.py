@@ -16,7 +16,7 @@ from torch import Tensor
 
 from inductor_safe.capture.plans import BackwardRequest, Incoming, Request
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.capture.signature import Guard, Values
+from inductor_safe.capture.signature import Guard, TensorSpec, Values
 from inductor_safe.compat.core import (
     DisableAutocast,
     get_current_graph_task_keep_graph,
@@ -170,7 +170,7 @@ class TrainingSpecialization(Specialization):
                 return None
             pairs = zip(self.plan.roots, gradients, strict=True)
             return BackwardCall(
-                inputs[: len(self.builder.signature.inputs)],
+                list(map(_as_in_forward, inputs, self.builder.signature.inputs)),
                 self.request.ambient,
                 start.generator,
                 {root.output: gradient for root, gradient in pairs if gradient is not None},
@@ -278,6 +278,12 @@ def _repeat_for_watcher(ctx: Any) -> Repetition | None:
     if torch.is_grad_enabled():
         saved.specialization.limits.tell_of_second_derivatives(is_in_order=False)
     return saved.start and saved.specialization.repeat(saved.start, _WATCHED)
+
+
+def _as_in_forward(value: Any, spec: Any) -> Any:
+    """A weight may be frozen or thawed between the two passes."""
+    has_changed = isinstance(spec, TensorSpec) and value.requires_grad != spec.requires_grad
+    return value.detach().requires_grad_(spec.requires_grad) if has_changed else value
 
 
 def _keeps_values(pack: Any) -> bool:

@@ -226,3 +226,32 @@ def test_hooks_on_weights_run_in_eagers_order(wrap):
         weight.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
     run(torch.ones(2, 4)).sum().backward()
     return [weight.grad for weight in model.parameters()]
+
+
+class Damped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (weight,) = ctx.saved_tensors
+        return gradient if weight.grad is None else gradient - weight.grad
+
+
+@scenario()
+def test_a_function_reads_the_gradient_that_a_weight_has_so_far(wrap):
+    weight, run = torch.randn(9, requires_grad=True), wrap(lambda w: Damped.apply(w).square())
+    for _ in range(2):
+        run(weight).sum().backward()
+    return weight.grad
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_check_allows_for_weights_that_are_frozen_or_thawed_between_the_passes(is_frozen):
+    layer, x = nn.Linear(4, 4).requires_grad_(not is_frozen), torch.ones(2, 4, requires_grad=True)
+    y = torch.compile(layer, backend="inductor_safe", options={"verify": "first"})(x)
+    layer.requires_grad_(is_frozen)
+    y.sum().backward()
+    assert layer.weight.grad is None

@@ -61,7 +61,8 @@ NO_GRAPH = {
     *("nan_indexed", "generator_kept_in_global", "bound_methods_compared"),
     *("subclass_of_thread_local", "mode_kept_across_a_break", "truth_of_an_array"),
     *("autocast_bound_by_with", "attributes_assigned_as_a_dict", "loop_that_only_a_check_ends"),
-    *("slice_as_a_key", "method_with_too_many_arguments"),
+    *("slice_as_a_key", "method_with_too_many_arguments", "key_without_a_hash"),
+    "error_of_a_partial_is_caught",
 }
 
 

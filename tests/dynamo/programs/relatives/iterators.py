@@ -239,4 +239,7 @@ PROGRAMS = {
             return x * 2""",
     "type_of_iterators": """
         f = lambda x: x + isinstance(enumerate([]), types.GeneratorType) + isinstance(operator.itemgetter(0), types.FunctionType) * 2""",
+    "returned_reversed_size": """
+        f = lambda x: (x + 1, reversed(x.shape))
+        finish = lambda y: (type(y[1]).__name__, list(y[1]))""",
 }

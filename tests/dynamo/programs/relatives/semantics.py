@@ -167,4 +167,13 @@ PROGRAMS = {
         one, other = frozenset({1, 2}), {8, 0, 2}
         f = lambda x: (x + 1, one.symmetric_difference(other))
         finish = lambda y: list(y[1])""",
+    "key_without_a_hash": """
+        table = types.MappingProxyType({'a': 1})
+        def f(x):
+            try: return x * table.get([1], 2)
+            except TypeError: return x + 1""",
+    "error_of_a_partial_is_caught": """
+        def f(x):
+            try: return x + 1, functools.partial([x], 1)
+            except TypeError: return x - 1""",
 }
