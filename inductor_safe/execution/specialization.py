@@ -49,6 +49,8 @@ class Specialization:
         """Why the program does not serve this one call."""
         if self.plan.written and self._writes_to_shared_memory(args):
             return "in some calls it writes to an input that overlaps another"
+        if self._versioned and self._writes_to_inference_tensor(args):
+            return "in some calls it writes to an inference tensor outside inference mode"
         return None
 
     def __call__(self, args: Sequence[Any], values: Values) -> Any:
@@ -63,6 +65,10 @@ class Specialization:
                 return self._call_comparing(args, values, outcome)
             self._is_settled = outcome.is_settled
         return self._call(args, values)
+
+    def _writes_to_inference_tensor(self, args: Sequence[Any]) -> bool:
+        is_allowed = torch.is_inference_mode_enabled()
+        return not is_allowed and any(args[index].is_inference() for index in self._versioned)
 
     def _call_comparing(self, args: Sequence[Any], values: Values, outcome: Outcome) -> Any:
         assert outcome.comparison is not None

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import types
+import typing
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from inductor_safe.compat.dynamo import (
     PolyfilledFunctionVariable,
     SkipFunctionVariable,
     SuperVariable,
+    UserFunctionVariable,
     trace_rules,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
@@ -40,7 +42,7 @@ from inductor_safe.dynamo.guarding import (
     trace_instead,
     type_of,
 )
-from inductor_safe.dynamo.patching import before
+from inductor_safe.dynamo.patching import after, before
 from inductor_safe.dynamo.remedies import (
     current_translator,
     leave_frame_to_python,
@@ -175,6 +177,8 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return found
     if found := text_of_error(callee, operands):
         return found
+    if callee is typing.cast and len(operands) == 2 and not kwargs:
+        return operands[1]  # Dynamo would give a copy of a list of constants.
     if isinstance(callee, type) and (not is_native(callee) or issubclass(callee, BaseException)):
         return None if is_of_torch(callee) else _check_class(callee)
     if package_of(callee) == "numpy":
@@ -204,9 +208,24 @@ def _gate_builtin(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     return _gate(builtin, args, kwargs)
 
 
+def _check_result(_: Any, translator: Any, function: Any, *__: Any) -> None:
+    code = getattr(vars(function.realize()).get("fn"), "__code__", None)
+    if code and code.co_name == "__init__" and type_of(translator.stack[-1]) is not type(None):
+        leave_to_python("an `__init__` that returns a value")
+
+
+def _check_keywords(function: Any, translator: Any, args: Any, kwargs: Any) -> None:
+    """Dynamo would put a keyword that repeats a positional argument among the `**kwargs`."""
+    code = function.get_code()
+    if kwargs.keys() & code.co_varnames[code.co_posonlyargcount : min(code.co_argcount, len(args))]:
+        leave_to_python("a call that gives an argument twice")
+
+
 @construct(
-    "A native function is not listed, or not for these arguments.",
+    "A native function is not listed, or a function is not for these arguments.",
     Remedy.BREAK,
+    after(InstructionTranslatorBase, "call_function", _check_result),
+    before(UserFunctionVariable, "bind_args", _check_keywords),
     before(InstructionTranslatorBase, "call_function", _gate_call),
     before(BuiltinVariable, "call_function", _gate_builtin),
 )

@@ -21,6 +21,7 @@ from inductor_safe.dynamo.gate.kinds import (
     both,
     each,
     either,
+    is_bound_of_slice,
     is_comparable,
     is_data,
     is_hashable,
@@ -110,11 +111,6 @@ def _leaves_sets_alone(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return not (args and issubclass(type_of(args[0]), set))
 
 
-def _makes_no_cycle(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Dynamo would put a copy of a list into it, in the place of the list itself."""
-    return not any(arg.is_realized() and arg.realize() is args[0].realize() for arg in args[1:])
-
-
 def _makes_no_frozenset(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """As a constant it would leave the graph with its members in another order."""
     return not (args and type_of(args[0]) is frozenset)
@@ -194,7 +190,7 @@ _arithmetic = either(
 _of_sets = both(takes(Kind.SET | Kind.DICT, Kind.SET | Kind.DICT), _makes_no_frozenset)
 _bitwise = either(both(_arithmetic, _has_one_type), _of_sets, takes(rest=CALLABLE | CONSTANT))
 _ordering = either(takes(rest=SCALAR | TENSOR), _comparable, _has_object)
-_subscript = both(takes(KNOWN, KNOWN, ANY), _makes_no_cycle)
+_subscript = takes(KNOWN, KNOWN, ANY)
 _one_iterable = takes(ITERABLE | CALLABLE)
 _lazy_function = takes(FUNCTION | CONSTANT, rest=ITERABLE)
 _ACCESS = "__getitem__ __setitem__ __delitem__"
@@ -270,11 +266,10 @@ FAITHFUL: dict[str, Rule] = {
     **_entries("dict collections.OrderedDict collections.defaultdict", _reads_dicts),
     "mappingproxy": lambda args, _: len(args) == 1 and issubclass(type_of(args[0]), dict),
     "len": takes(KNOWN),
-    "slice": takes(rest=SCALAR | TENSOR),
+    "slice": each(is_bound_of_slice),
     **_entries("getitem setitem delitem", _subscript, "_operator"),
     **_entries("attrgetter itemgetter", _data, "operator"),
-    **_entries(f"clear copy reverse {_INSPECTION}", anything, "list"),
-    **_entries("append insert", _makes_no_cycle, "list"),
+    **_entries(f"append insert clear copy reverse {_INSPECTION}", anything, "list"),
     "list.pop": either(takes(KNOWN), both(takes(KNOWN, INT), lambda args, _: is_plain(args[1]))),
     **_entries(_ACCESS, _subscript, "list"),
     **_entries("list.__init__ dict.__init__ OrderedDict.__init__", both(_is_new, _updates)),

@@ -136,6 +136,18 @@ def is_data(variable: Any) -> bool:
     return is_plain(variable) or (is_nest and all(map(is_plain, leaves(variable))))
 
 
+def takes_indices(variable: Any) -> bool:
+    """Whether it asks a subscript only for its `__index__`, and keeps nothing of it."""
+    is_of_layers = type_of(variable) in (torch.nn.ModuleList, torch.nn.Sequential)
+    return is_of_layers or kind_of(variable) in Kind.SEQUENCE | Kind.TENSOR | Kind.STR
+
+
+def is_bound_of_slice(variable: Any) -> bool:
+    return (
+        type_of(variable) is type(None) or kind_of(variable) in Kind.INT | Kind.BOOL | Kind.TENSOR
+    )
+
+
 def is_hashable(variable: Any) -> bool:
     if type_of(variable) is tuple:
         return all(map(is_hashable, variable.items))

@@ -24,7 +24,7 @@ from inductor_safe.compat.dynamo import (
 )
 from inductor_safe.decisions import log
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.gate.kinds import leaves, members
+from inductor_safe.dynamo.gate.kinds import leaves, members, takes_indices
 from inductor_safe.dynamo.gate.values import OpaqueVariable, is_of_torch
 from inductor_safe.dynamo.guarding import (
     can_guard,
@@ -162,7 +162,7 @@ def call(
     if not scalars or any(type(scalar) is not NumpyScalarVariable for scalar in scalars):
         return None
     has_tensor = any(type_of(arg) in (torch.Tensor, torch.nn.Parameter) for arg in given)
-    if is_operator and callee.__name__ == "getitem" and scalars[0] is not operands[0].realize():
+    if is_operator and callee.__name__ == "getitem" and takes_indices(operands[0]):
         return function.call_function(
             current_translator(), [args[0], scalars[0].nb_index_impl(None)], {}
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -24,12 +25,14 @@ from inductor_safe.compat.dynamo import (
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.gate.kinds import (
     Kind,
+    is_bound_of_slice,
     is_comparable,
     is_data,
     is_hashable,
     is_read_as_python_does,
     kind_of,
     refuse_call,
+    takes_indices,
 )
 from inductor_safe.dynamo.gate.values import OpaqueVariable
 from inductor_safe.dynamo.guarding import (
@@ -67,6 +70,7 @@ _COMPARISONS = {
     **{">": operator.gt, ">=": operator.ge, "!=": operator.ne},
 }
 _APPROXIMATED = "Dynamo only approximates a search among values that are not constants"
+_GONE_THROUGH = Kind.CONTAINER | Kind.ITERATOR | Kind.TENSOR | Kind.OBJECT
 _SEE_THE_LOCALS = ("locals", "eval", "exec")
 
 
@@ -99,9 +103,9 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
     if is_data(sought) and is_data(items) and kind is Kind.SEQUENCE and cls is not slice:
         found = sought.as_python_constant() in items.as_python_constant()
         translator.stack[-2:] = [ConstantVariable.create(found != instruction.arg)]
-    elif is_by_hash or is_by_method or (kind is Kind.STR and is_data(sought)):
+    elif is_by_hash or is_by_method or kind is kind_of(sought) is Kind.STR:
         handler(translator, instruction)
-    elif is_searchable and kind in Kind.ITERABLE and attempt(_APPROXIMATED):
+    elif is_searchable and kind in _GONE_THROUGH and attempt(_APPROXIMATED):
         # Python asks `is` before `==`, which for such a value changes nothing.
         found = trace_instead(_contains, items, sought)
         translator.stack[-2:] = [
@@ -117,9 +121,11 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
 def _build_slice(handler: Handler, translator: Any, instruction: Any) -> None:
     for place in range(-instruction.arg, 0):
         bound = translator.stack[place]
-        if type_of(bound).__module__ == "numpy" and isinstance(bound.realize(), OpaqueVariable):
+        is_numpys = type_of(bound).__module__ == "numpy"
+        is_index = is_numpys and takes_indices(translator.stack[-instruction.arg - 1])
+        if is_index and isinstance(bound.realize(), OpaqueVariable):
             translator.stack[place] = bound.nb_index_impl(translator)
-        elif kind_of(bound) not in Kind.SCALAR | Kind.TENSOR:
+        elif not is_bound_of_slice(bound):
             leave_to_python(f"a slice with a `{type_of(bound).__name__}`")
     handler(translator, instruction)
 
@@ -206,9 +212,11 @@ def _refuse_pieces(*_: Any, **__: Any) -> None:
     """A graph break drops the variables that look unused."""
     root = our_translator.get()
     if not root.current_instruction.opname.startswith("RETURN"):
-        loads = (step.argval for step in root.instructions if step.opname == "LOAD_GLOBAL")
-        if any(name in _SEE_THE_LOCALS and name not in root.f_globals for name in loads):
-            leave_frame_to_python("a function that looks at its own variables")
+        for step, following in itertools.pairwise(root.instructions):
+            is_builtin = step.opname == "LOAD_GLOBAL" and step.argval not in root.f_globals
+            is_bare = step.argval in ("vars", "dir") and "CALL" in following.opname
+            if is_builtin and (is_bare or step.argval in _SEE_THE_LOCALS):
+                leave_frame_to_python("a function that looks at its own variables")
 
 
 @construct(

@@ -12,16 +12,17 @@ import torch
 from inductor_safe.compat.dynamo import (
     ConstantVariable,
     HashableTracker,
+    OutputGraph,
     PythonModuleVariable,
     SetAttrBuiltinVariable,
     SetVariable,
     SideEffects,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
-from inductor_safe.dynamo.gate.kinds import Kind, kind_of, leaves
+from inductor_safe.dynamo.gate.kinds import Kind, kind_of, leaves, members
 from inductor_safe.dynamo.guarding import defines, is_plain, type_of
 from inductor_safe.dynamo.patching import around, before, our_translator
-from inductor_safe.dynamo.remedies import leave_to_python
+from inductor_safe.dynamo.remedies import leave_frame_to_python, leave_to_python
 
 # The names of Dynamo's models of a closure's variable and of a global.
 _VARIABLES = ("CellVariable", "NewGlobalVariable")
@@ -60,12 +61,30 @@ def _check_change(effects: Any, container: Any) -> None:
         leave_to_python("a change to a set, which Dynamo would build anew in another order")
 
 
+def _holds(container: Any, sought: Any, depth: int = 0) -> bool:
+    """Through the containers that the function has made. A look at others would guard them."""
+    found = (member.realize() for member in members(container) or () if member.is_realized())
+    return depth < 8 and any(
+        member is sought or (not member.source and _holds(member, sought, depth + 1))
+        for member in found
+    )
+
+
+def _refuse_cycles(output: Any, *_: Any, **__: Any) -> None:
+    """Dynamo would put a copy of a given container into it, in the place of itself."""
+    effects = output.side_effects
+    for variable in effects.id_to_variable.values():
+        if variable.source and effects.is_modified(variable) and _holds(variable, variable):
+            leave_frame_to_python("a container that comes to hold itself")
+
+
 @construct(
     "A given set is changed, or an attribute is deleted, or set on a function or on some modules.",
     Remedy.BREAK,
     before(SideEffects, "store_attr", _check_write),
     around(SetAttrBuiltinVariable, "call_function", _assign),
     before(SideEffects, "mutation", _check_change),
+    before(OutputGraph, "compile_subgraph", _refuse_cycles),
 )
 def unlisted_writes(wrap: Any) -> Any:
     def borrow(x: Any, owner: Any) -> Any:

@@ -33,8 +33,14 @@ from inductor_safe.dynamo.remedies import (
 )
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LARGEST_FLOAT = 1e308
 _CONVERSIONS = ("", "!s", "!r", "!a")
 _DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod, divmod)
+# By the end of an operation's name, the operand whose sign or size decides whether it raises.
+_RAISE_BECAUSE_OF = {
+    **dict.fromkeys(("div", "mod", "shift"), 1),
+    **dict.fromkeys(("pow", "sqrt", "log", "log2", "int", "floor", "ceil", "trunc", "round"), 0),
+}
 # Guards come to hold the formulas of their results.
 _DECISIONS = (
     *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
@@ -147,9 +153,26 @@ def _guard_divisor(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Non
             leave_to_python("a division by zero")
 
 
+def _guard_unused(output: Any) -> None:
+    """Nothing will compute an unused number, so a guard keeps it from coming to raise."""
+    unused: set[Node] = set()
+    for node in reversed(output.graph.nodes):
+        if not (_is_symbolic(node) and unused.issuperset(node.users)):
+            continue
+        unused.add(node)
+        name = getattr(node.target, "__name__", "")
+        for place in (place for part, place in _RAISE_BECAUSE_OF.items() if name.endswith(part)):
+            operand = node.args[place]
+            number: Any = operand.meta["example_value"] if isinstance(operand, Node) else None
+            if type(number) in (torch.SymInt, torch.SymFloat) and number.node.has_hint():
+                _ = bool(number > 0) or bool(number < 0)  # Each comparison makes a guard.
+                _ = type(number) is not torch.SymInt and bool(abs(number) < _LARGEST_FLOAT)
+
+
 @construct(
-    "An int that changes is a divisor. Sympy cancels it, and with it a `ZeroDivisionError`.",
+    "A number that changes is a divisor. Dynamo cancels or drops it, and with it an error.",
     Remedy.GUARD,
+    before(OutputGraph, "remove_unused_graphargs", _guard_unused),
     before(BuiltinVariable, "call_function", _guard_divisor),
     shown_by="aot_eager",
 )

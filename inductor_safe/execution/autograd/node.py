@@ -233,6 +233,8 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     if ctx.output_hooks:
         ctx.output_hooks.finish()
     is_handed_over = not watched and ctx.differentiated and ctx.differentiated.takes_over(gradients)
+    if ctx.differentiated and not ctx.differentiated.is_in_order:
+        specialization.limits.tell_of_second_derivatives(is_in_order=False)
     has_changed = ctx.first_pass and ctx.first_pass.differs_from(saved)
     is_plain = not (watched or is_handed_over or has_changed or torch.is_grad_enabled()) and all(
         gradient is None or _is_plain(gradient) for gradient in gradients

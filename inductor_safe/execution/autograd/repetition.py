@@ -13,6 +13,7 @@ from torch import Tensor
 from inductor_safe.capture.autocast_cache import cached_casts
 from inductor_safe.capture.edges import Tape, Target, target_of
 from inductor_safe.capture.plans import ForwardPlan, Request
+from inductor_safe.compat.core import get_sequence_nr
 from inductor_safe.host.generator import drawing_from, in_use
 from inductor_safe.host.interruptions import comes_from_a_handler
 
@@ -97,7 +98,7 @@ class Repetition:
         *,
         attached: bool,
     ) -> None:
-        self._edges = forward.edges
+        self._edges, self.first_node = forward.edges, get_sequence_nr()
         plan, request = forward.plan, forward.request
         args = list(inputs[: forward.argument_count])
         differentiable = sorted(set(self._edges).intersection(range(len(args))))

@@ -8,6 +8,8 @@ a gate, which passes them into the repetition.
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -28,10 +30,21 @@ class Differentiated:
         self._token.grad_fn._set_sequence_nr(place)
         compiled_node._set_sequence_nr(place + 1)
         self.is_in_order = not repetition.has_aliases
+        roots = [root.grad_fn for root in repetition.roots if root.grad_fn is not None]
+        before = targets_before(roots, since=repetition.first_node)
+        nodes = {*roots, *(node for node, _ in before if node is not None)}
+        self._nodes = [
+            node
+            for node in nodes
+            if node._sequence_nr() >= repetition.first_node and not hasattr(node, "variable")
+        ]
+        for node in self._nodes:  # A strong reference would be a cycle.
+            node.register_prehook(functools.partial(_link_further, weakref.ref(self._token)))
 
     def takes_over(self, gradients: Gradients) -> bool:
         """Whether the running backward pass goes through the repetition, and so takes these."""
         if not will_engine_execute_node(self._token.grad_fn):
+            self.is_in_order &= not any(map(will_engine_execute_node, self._nodes))
             return False
         self._mailbox[:] = [gradients]
         return True
@@ -43,10 +56,17 @@ class Differentiated:
         roots = map(target_of, self._repetition.roots)
         # At an output, eager adds the addends from outside one by one, and we add their sum.
         self.is_in_order &= targets_before(nodes, since=first_new_node).isdisjoint(roots)
-        return [
-            _Link.apply(addend, self._token) if addend is not None and addend.grad_fn else addend
-            for addend in addends
-        ]
+        return _linked(addends, self._token)
+
+
+def _linked(gradients: Gradients, token: Tensor) -> list[Tensor | None]:
+    return [_Link.apply(g, token) if g is not None and g.grad_fn else g for g in gradients]
+
+
+def _link_further(reference: weakref.ref[Tensor], gradients: Gradients) -> Any:
+    """A second derivative that is differentiated in its turn must lead to the gate too."""
+    token = reference() if torch.is_grad_enabled() else None
+    return None if token is None else tuple(_linked(gradients, token))
 
 
 class _Gate(torch.autograd.Function):

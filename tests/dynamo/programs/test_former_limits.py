@@ -255,3 +255,14 @@ def test_the_check_allows_for_weights_that_are_frozen_or_thawed_between_the_pass
     layer.requires_grad_(is_frozen)
     y.sum().backward()
     assert layer.weight.grad is None
+
+
+@scenario()
+def test_a_loss_of_a_second_derivative_and_the_output(wrap):
+    model = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
+    x = torch.randn(9, 1, requires_grad=True)
+    y = wrap(model)(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+    (curvature + y).square().sum().backward()
+    return x.grad, [weight.grad.flatten() for weight in model.parameters()]

@@ -39,7 +39,7 @@ FAMILIES = (
     *(stateful_objects, tensors, texts),
 )
 # Eager raises in these, on purpose.
-RAISE = {"rows_written": RuntimeError}
+RAISE = {"rows_written": RuntimeError, "inference_tensor_written_outside": RuntimeError}
 # Dynamo cannot resume in these, so Python runs the whole function.
 NO_GRAPH = {
     *("attribute_dict", "contiguous_is_self", "copy_compared", "deque_changes_while_read"),
@@ -62,7 +62,10 @@ NO_GRAPH = {
     *("subclass_of_thread_local", "mode_kept_across_a_break", "truth_of_an_array"),
     *("autocast_bound_by_with", "attributes_assigned_as_a_dict", "loop_that_only_a_check_ends"),
     *("slice_as_a_key", "method_with_too_many_arguments", "key_without_a_hash"),
-    "error_of_a_partial_is_caught",
+    *("error_of_a_partial_is_caught", "argument_given_twice", "subclass_of_ordered_dict_is_asked"),
+    *("float_as_a_bound", "variables_after_a_break", "list_put_into_itself"),
+    *("list_put_into_a_tuple_in_itself", "initialiser_returns_a_value"),
+    "inference_tensor_written_outside",
 }
 
 

@@ -129,4 +129,12 @@ PROGRAMS = {
         def call(run):
             length, share = given.pop(0)
             return run(torch.ones(length), share)""",
+    "unused_quotient_raises": """
+        given = [2, 3, 0, 0.5]
+        def f(x, n):
+            unused = 1 / n
+            return x * 2
+        def call(run):
+            try: return run(x, given.pop(0))
+            except ZeroDivisionError: return None""",
 }

@@ -176,4 +176,37 @@ PROGRAMS = {
         def f(x):
             try: return x + 1, functools.partial([x], 1)
             except TypeError: return x - 1""",
+    "argument_given_twice": """
+        def gather(first, **more): return more['first']
+        def f(x):
+            try: return x * gather(1, first=2)
+            except TypeError: return x + 1""",
+    "float_as_a_bound": """
+        def f(x):
+            try: return x * len(range(3)[1.0:])
+            except TypeError: return x + 1""",
+    "cast_gives_its_argument": """
+        import typing
+        sizes = [1, 2]
+        f = lambda x: (x + 1, typing.cast(list, sizes))
+        finish = lambda y: y[1] is sizes""",
+    "numpy_key_stays_numpys": """
+        import numpy as np
+        seen, label = collections.defaultdict(list), np.int64(1)
+        f = lambda x: (x + 1, seen[label])""",
+    "variables_after_a_break": """
+        def f(x):
+            y = x + 1
+            torch._dynamo.graph_break()
+            return sorted(vars())""",
+    "list_put_into_a_tuple_in_itself": """
+        items = []
+        f = lambda x: (x + 1, items.append((x * 2, items)))[0]
+        finish = lambda y: (y, items[-1][1] is items)""",
+    "initialiser_returns_a_value": """
+        class Odd:
+            def __init__(self): return 1
+        def f(x):
+            try: return x * (Odd() is None)
+            except TypeError: return x + 1""",
 }

@@ -314,4 +314,7 @@ PROGRAMS = {
         def finish(total):
             gains[0] += 1
             return torch.autograd.grad(total, x)""",
+    "inference_tensor_written_outside": """
+        with torch.inference_mode(): total = torch.zeros(6)
+        f = lambda x: total.add_(x) * 1""",
 }
