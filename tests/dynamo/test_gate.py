@@ -22,8 +22,8 @@ def test_entries_agree_with_cpython(start):
 
 
 def test_an_entry_that_is_not_faithful_is_found(monkeypatch):
-    monkeypatch.setitem(FAITHFUL, "list.__init__", lambda *_: True)
-    programs = (program_that_calls(["list.__init__"], random.Random(seed)) for seed in range(20))
+    monkeypatch.setitem(FAITHFUL, "slice", lambda *_: True)
+    programs = (program_that_calls(["slice"], random.Random(seed), errors=1) for seed in range(20))
     assert any(judge(program, table_only).startswith("silent") for program in programs)
 
 

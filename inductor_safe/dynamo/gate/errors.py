@@ -112,6 +112,11 @@ def _check_attribute(builtin: Any, translator: Any, args: Any, kwargs: Any) -> A
     return args[2] if len(args) > 2 else raise_observed_exception(AttributeError, translator)
 
 
+def _check_instruction(translator: Any, name: str) -> None:
+    """From torch 2.14 on, the instruction does not go through `getattr`."""
+    _check_attribute(getattr, translator, [translator.stack[-1], ConstantVariable.create(name)], {})
+
+
 @construct(
     "A builtin raises inside `try`. Dynamo misses the error, or words it otherwise.",
     Remedy.BREAK,
@@ -119,6 +124,7 @@ def _check_attribute(builtin: Any, translator: Any, args: Any, kwargs: Any) -> A
     before(InstructionTranslatorBase, "exception_handler", _check_class),
     before(InstructionTranslatorBase, "step", _refuse_reading),
     before(GetAttrBuiltinVariable, "call_function", _check_attribute),
+    before(InstructionTranslatorBase, "_load_attr", _check_instruction),
     around(ConstDictVariable, "getitem_const_raise_exception_if_absent", _note_missing_key),
     report="pytorch#198197",
 )
