@@ -95,7 +95,7 @@ def _refuse(callee: Any, name: str, args: Sequence[Any]) -> None:
     if name in ("isinstance", "type", "weakref.ReferenceType") and len(args) < 3:
         # Their argument would not be itself after a graph break.
         return leave_frame_to_python(f"`{name}` of an object that the function makes")
-    is_method = name in FAITHFUL and type(callee) is types.MethodDescriptorType and len(args) > 1
+    is_method = name in FAITHFUL and type(callee) is types.MethodDescriptorType and args
     if is_method and type_of(args[0]) is not callee.__objclass__:  # A break rewords its errors.
         return leave_frame_to_python(f"`{name}` of a `{type_of(args[0]).__name__}`")
     kinds = ", ".join(type_of(arg).__name__ for arg in args) if name in FAITHFUL else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 import torch
@@ -97,9 +98,9 @@ def _check_attribute(builtin: Any, translator: Any, args: Any, kwargs: Any) -> A
     cls = type_of(owner)
     if issubclass(cls, BaseException) and name.startswith("__") and is_in_program(translator):
         return leave_to_python(f"`{name}` of an error") if name != "__class__" else None
-    if cls is type and isinstance(function_of(owner), type) and is_native(function_of(owner)):
-        cls = function_of(owner)
-        is_missing = not hasattr(cls, name)
+    real = function_of(owner) if cls in (type, types.BuiltinFunctionType) else None
+    if type(real) is types.BuiltinFunctionType or (isinstance(real, type) and is_native(real)):
+        is_missing = not hasattr(real, name)
     else:
         is_closed = (
             is_native(cls)

@@ -195,6 +195,10 @@ _one_iterable = takes(ITERABLE | CALLABLE)
 _lazy_function = takes(FUNCTION | CONSTANT, rest=ITERABLE)
 _ACCESS = "__getitem__ __setitem__ __delitem__"
 _INSPECTION = "__len__ __iter__ __new__"
+_with_members = both(
+    takes(KNOWN, rest=Kind.SET | SEQUENCE),
+    each(lambda given: kind_of(given) is Kind.SET or is_comparable(given)),
+)
 _keyed = both(_has_key, takes(ANY, ANY, ANY))
 _OF_DICTS = {
     **_entries(f"get pop __contains__ {_ACCESS}", _keyed),
@@ -289,8 +293,8 @@ FAITHFUL: dict[str, Rule] = {
     **_entries("keys values items", takes(ANY), "mappingproxy"),
     "mappingproxy.get": _keyed,
     **_entries("set.__contains__ frozenset.__contains__", _keyed),
-    **_methods(set, takes(KNOWN, rest=Kind.SET | SEQUENCE)),
-    **_entries("issubset issuperset isdisjoint", takes(KNOWN, Kind.SET | SEQUENCE), "frozenset"),
+    **_methods(set, _with_members),
+    **_entries("issubset issuperset isdisjoint", _with_members, "frozenset"),
     **_entries("add discard remove", both(_has_key, takes(KNOWN, KNOWN)), "set"),
     "set.update": both(takes(KNOWN, CONTAINER | Kind.ITERATOR), lambda args, _: len(args) == 2),
     # Iterators. `iterators` has the gate for those that outlive a graph.

@@ -209,4 +209,9 @@ PROGRAMS = {
         def f(x):
             try: return x * (Odd() is None)
             except TypeError: return x + 1""",
+    "missing_attribute_of_a_builtin_function": """
+        def f(x):
+            try: return x + 1, abs.inplace
+            except AttributeError: return x - 1""",
+    "set_meets_tensors": "f = lambda x: x + len({0, 8}.intersection([x[:1] * 0]))",
 }
