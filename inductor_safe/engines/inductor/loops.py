@@ -50,6 +50,7 @@ class LanePlaces:
     of_lane: str
     # If there is no step: a test that the lanes lie side by side, as most of a roll's do.
     if_adjacent: str | None = None
+    is_straight: bool = False  # whether the step also holds from one vector to the next
 
 
 def _if_adjacent(of_lane: sympy.Expr, lanes: int) -> str | None:
@@ -142,7 +143,8 @@ class _InVectors(CppKernel):
 
         is_known = step is not None or any(symbol_is_type(s, SymT.TMP) for s in index.free_symbols)
         if_adjacent = None if is_known else _if_adjacent(of_lane, self.lanes)
-        return LanePlaces(text(index, "0"), step, text(of_lane, "lane"), if_adjacent)
+        is_straight = step is not None and of_lane - index == step * _LANE
+        return LanePlaces(text(index, "0"), step, text(of_lane, "lane"), if_adjacent, is_straight)
 
     def load(self, name: str, index: sympy.Expr) -> Any:
         index, buffer = self.rename_indexing(index), f"own({self.args.input(name)})"
@@ -336,7 +338,8 @@ class VectorLoop(_InVectors, CppVecKernel):
         return self._declarations.setdefault(construction, f"kept{len(self._declarations)}")
 
     def finds_tail(self, tails: str, place: LanePlaces) -> bool:
-        if self.on_results or not self.has_blocks or "[" in place.first:  # it was looked up
+        is_looked_up = "[" in place.first
+        if self.on_results or not self.has_blocks or is_looked_up or not place.is_straight:
             return False
         search = f"before_tail({tails}, {place.first}, {place.step}, length)"
         self._before_tails[self.kept_for_block(search)] = None

@@ -87,6 +87,16 @@ def test_rows_are_reduced_where_they_lie_and_borders_are_read_under_a_mask():
         check(fn, run, torch.randn(rows, length), torch.randn(rows, length).double())
 
 
+@pytest.mark.quick
+def test_a_tail_is_found_where_a_view_jumps_between_vectors():
+    def fn(x, y):
+        return torch.sinh(x)[:, 17:].flatten() * y[:, :16].flatten()
+
+    run = ours(fn)
+    for _ in range(5):
+        check(fn, run, torch.randn(15, 49) * 3, torch.randn(30, 17))
+
+
 def test_several_reductions_in_one_loop_over_rows():
     def fn(x, y):
         return x.amax(1, keepdim=True) * y.sum(1, keepdim=True) + x, y - y.mean(1, keepdim=True)
