@@ -1,6 +1,8 @@
 """Torch's own settings, changed between the calls of one compiled function."""
 
 import contextlib
+import ctypes
+import platform
 from functools import partial
 
 import pytest
@@ -86,6 +88,21 @@ def test_flushing_denormals(settings, count, length):
         x = torch.randn(length) * 1e-38
         torch.ones(1 << 20).sum()  # a thread that starts later would inherit the setting
         assert_it_matters(assert_follows(settings, program, x))
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the modes' numbers are x86's")
+@pytest.mark.parametrize("engine", ["native", "inductor"])
+def test_rounding_other_than_to_nearest(engine):
+    def program(x):
+        return x.abs().sqrt(), x.abs().log(), x.abs().exp(), x.abs().sigmoid()
+
+    libm, x = ctypes.CDLL("libm.so.6"), torch.randn(99)
+    compiled = torch.compile(program, backend="inductor_safe", options={"engine": engine})
+    for mode in (0, 0x400, 0x800, 0xC00):
+        with changed(libm.fegetround, libm.fesetround, mode):
+            actual, expected = compiled(x), program(x)
+        assert_same_bits(actual, expected)
 
 
 @in_both_orders(partial(changed, torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False))

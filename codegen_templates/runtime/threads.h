@@ -46,12 +46,14 @@ __attribute__((noinline)) inline int64_t granted_team(int64_t elements) {
 }
 
 // With denormals flushed, even a comparison or a copy may differ between two correct programs.
+// Rounding other than to nearest counts as flushing: MKL ignores it, and its stand-ins would not.
 inline bool flushes_denormals() {
 #if defined(__x86_64__)
-  return (__builtin_ia32_stmxcsr() & 0x8040) != 0;
+  constexpr unsigned flushing = 0x8040, directed_rounding = 0x6000;
+  return (__builtin_ia32_stmxcsr() & (flushing | directed_rounding)) != 0;
 #else
   volatile float smallest = 0x1p-149f;
-  return smallest * 2.0f == 0.0f;
+  return smallest * 2.0f == 0.0f || 1.0f + smallest != 1.0f - smallest;
 #endif
 }
 
