@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_safe import decisions
+from inductor_safe.host import jobs
 from inductor_safe.testing import assert_same_bits
 
 
@@ -102,6 +103,7 @@ def test_rounding_other_than_to_nearest(engine):
     for mode in (0, 0x400, 0x800, 0xC00):
         with changed(libm.fegetround, libm.fesetround, mode):
             actual, expected = compiled(x), program(x)
+            assert jobs.run(libm.fegetround) == 0  # or the self-check would switch forms off
         assert_same_bits(actual, expected)
 
 

@@ -21,6 +21,7 @@ from inductor_safe.host import collector, environment, interruptions, progress
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LOOKS = 0.1
+_TO_NEAREST = 0
 
 _current: contextvars.ContextVar[Job[Any] | None] = contextvars.ContextVar("job", default=None)
 
@@ -44,6 +45,8 @@ class Job(Generic[T]):
         try:
             _current.set(self._outer or self)
             torch.set_flush_denormal(False)  # before this thread's pool inherits it
+            if environment.has_routine("fesetround"):
+                environment.libtorch().fesetround(_TO_NEAREST)
             _set_thread_counts(*counts)
             if is_in_region:  # All threads share one cache of weights, which must outlive the job.
                 torch.autocast_increment_nesting()
