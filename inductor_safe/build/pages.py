@@ -42,13 +42,22 @@ def in_huge_pages(fresh: Tensor) -> Tensor:
     return fresh
 
 
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    """A block from torch's own allocator would show in a profile of memory."""
+    libc = ctypes.PyDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    return libc
+
+
 def keep_room_for(nbytes: int) -> None:
     """Lets the heap keep a few results of this size between calls, rather than fault them in anew.
 
     glibc gives freed memory back beyond twice the largest mapped block that it has seen freed; see
     `M_MMAP_THRESHOLD` in mallopt(3). This frees such a block, whose pages are never touched.
     """
-    torch.UntypedStorage(min(_RESULTS_KEPT * nbytes // 2, _LARGEST_THRESHOLD), device="cpu")
+    libc, size = _libc(), min(_RESULTS_KEPT * nbytes // 2, _LARGEST_THRESHOLD)
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size))))
 
 
 def embedding_gradient(
