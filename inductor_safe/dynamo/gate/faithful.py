@@ -21,6 +21,7 @@ from inductor_safe.dynamo.gate.kinds import (
     both,
     each,
     either,
+    has_nan,
     is_bound_of_slice,
     is_comparable,
     is_data,
@@ -133,6 +134,16 @@ def _has_key(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return len(args) > 1 and not kwargs and is_hashable(args[1])
 
 
+def _has_no_nan_key(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A dict finds NaN by its identity, and a `defaultdict` would add it."""
+    return not (len(args) > 1 and issubclass(type_of(args[0]), dict) and has_nan(args[1:2]))
+
+
+def _repeats_by_no_tensor(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo forgets the class of a sequence that a tensor repeats."""
+    return not {TENSOR, SEQUENCE} <= set(map(kind_of, args))
+
+
 def _is_named(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and issubclass(type_of(args[0]), enum.Enum)
 
@@ -190,7 +201,8 @@ _arithmetic = either(
 _of_sets = both(takes(Kind.SET | Kind.DICT, Kind.SET | Kind.DICT), _makes_no_frozenset)
 _bitwise = either(both(_arithmetic, _has_one_type), _of_sets, takes(rest=CALLABLE | CONSTANT))
 _ordering = either(takes(rest=SCALAR | TENSOR), _comparable, _has_object)
-_subscript = takes(KNOWN, KNOWN, ANY)
+_subscript = both(takes(KNOWN, KNOWN, ANY), _has_no_nan_key)
+_product = both(_arithmetic, _repeats_by_no_tensor)
 _one_iterable = takes(ITERABLE | CALLABLE)
 _lazy_function = takes(FUNCTION | CONSTANT, rest=ITERABLE)
 _ACCESS = "__getitem__ __setitem__ __delitem__"
@@ -232,7 +244,7 @@ PURE: dict[str, Rule] = {
     "str.join": takes(STR, ITERABLE),
     **_operators("sub", either(_arithmetic, _of_sets)),
     **_operators("add", either(_arithmetic, takes(SEQUENCE | OBJECT, ITERABLE))),
-    **_operators("mul", either(_arithmetic, takes(SEQUENCE | STR, INT), takes(INT, SEQUENCE))),
+    **_operators("mul", either(_product, takes(SEQUENCE | STR, INT), takes(INT, SEQUENCE))),
     **_operators("truediv floordiv matmul", _arithmetic),
     **_operators("pow", both(_arithmetic, _is_natural_power)),
     **_operators("mod", either(_numbers, _data)),
@@ -257,7 +269,6 @@ FAITHFUL: dict[str, Rule] = {
     "method": both(_calls_first, takes(ANY, OBJECT | CALLABLE), lambda args, _: len(args) == 2),
     "types.SimpleNamespace": lambda args, _: not args,
     "id": _is_given,
-    "weakref.ReferenceType": both(_is_given, each(lambda v: type_of(v).__weakrefoffset__ != 0)),
     **_entries("delattr object.__delattr__", both(takes(OBJECT, STR), _is_new)),
     "vars": both(takes(OBJECT), lambda args, _: len(args) == 1),
     **_entries("get set reset", anything, "ContextVar"),

@@ -174,11 +174,15 @@ def is_read_as_python_does(entries: Any) -> bool:
     return not (has_own and getattr(cls, "__iter__", None) is dict.__iter__)
 
 
+def has_nan(operands: Sequence[Any]) -> bool:
+    parts = (leaf for operand in operands for leaf in leaves(operand))
+    return any(type_of(p) is float and p.is_python_constant() and not is_plain(p) for p in parts)
+
+
 def refuse_call(what: str, operands: Sequence[Any]) -> None:
     parts = [leaf for operand in operands for leaf in leaves(operand)]
     for part in parts:
         if isinstance(part, OpaqueVariable):
             part.refuse()
     # Python finds NaN by its identity, which a graph break would lose too.
-    has_nan = any(p.is_python_constant() and type_of(p) is float and not is_plain(p) for p in parts)
-    (leave_frame_to_python if has_nan else leave_to_python)(what)
+    (leave_frame_to_python if has_nan(operands) else leave_to_python)(what)

@@ -96,7 +96,8 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
     sought, items = translator.stack[-2:]
     kind, cls = kind_of(items), type_of(items)
     is_by_hash = kind in Kind.SET | Kind.DICT and not cls.__name__.endswith(("values", "items"))
-    is_by_hash = is_by_hash and is_hashable(sought)
+    raises = is_by_hash and not is_hashable(sought)
+    is_by_hash &= not raises
     is_by_method = kind in Kind.TENSOR | Kind.OBJECT and hasattr(cls, "__contains__")
     is_by_method &= not issubclass(cls, list | tuple)
     is_searchable = is_plain(sought) if kind is Kind.SET else is_comparable(sought)
@@ -105,7 +106,7 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
         translator.stack[-2:] = [ConstantVariable.create(found != instruction.arg)]
     elif is_by_hash or is_by_method or kind is kind_of(sought) is Kind.STR:
         handler(translator, instruction)
-    elif is_searchable and kind in _GONE_THROUGH and attempt(_APPROXIMATED):
+    elif is_searchable and not raises and kind in _GONE_THROUGH and attempt(_APPROXIMATED):
         # Python asks `is` before `==`, which for such a value changes nothing.
         found = trace_instead(_contains, items, sought)
         translator.stack[-2:] = [

@@ -214,4 +214,22 @@ PROGRAMS = {
             try: return x + 1, abs.inplace
             except AttributeError: return x - 1""",
     "set_meets_tensors": "f = lambda x: x + len({0, 8}.intersection([x[:1] * 0]))",
+    "nan_added_to_a_defaultdict": """
+        lists, nan = collections.defaultdict(list), float('nan')
+        f = lambda x: (x + 1, lists[nan])
+        finish = lambda y: len(lists)""",
+    "sought_key_without_a_hash": """
+        entries = collections.OrderedDict()
+        def f(x):
+            try: return x + (entries in {'a': x})
+            except TypeError: return x - 1""",
+    "size_repeated_by_a_tensor": """
+        args = (torch.tensor(2),)
+        f = lambda x, count: (x + 1, count * x.shape)
+        finish = lambda y: repr(y[1])""",
+    "returned_weak_reference": """
+        import weakref
+        box = Box()
+        f = lambda x: (x + 1, weakref.ref(box))
+        finish = lambda y: type(y[1]).__name__""",
 }
