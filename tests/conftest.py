@@ -18,6 +18,8 @@ import torch  # noqa: E402
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+    # Once torch's operator database is imported, it forbids assignments to these flags.
+    torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
 
 @pytest.fixture
