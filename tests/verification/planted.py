@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 
 import torch
 from torch.fx import Interpreter
@@ -35,6 +36,12 @@ def faulty(spoil, applies):
         return lambda *inputs: Spoiler(graph).run(*inputs)
 
     return planted
+
+
+def filling_anew():
+    """Never the same value twice: eager may be handed the memory that the last call filled."""
+    values = itertools.count(7)
+    return lambda tensor: tensor.fill_(next(values))
 
 
 def named(*names):

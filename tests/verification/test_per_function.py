@@ -12,7 +12,14 @@ from inductor_safe import verify
 from inductor_safe.errors import SettingError
 from inductor_safe.testing import assert_same_bits
 from inductor_safe.verification.values.difference import Kind
-from tests.verification.planted import faulty, named, next_float, returned_second, wrong_gradient
+from tests.verification.planted import (
+    faulty,
+    filling_anew,
+    named,
+    next_float,
+    returned_second,
+    wrong_gradient,
+)
 
 
 def wave(x, scale=3):
@@ -99,7 +106,7 @@ def test_a_difference_outside_every_graph_is_found():
 
 
 def test_eager_disagreeing_with_itself_is_unverified():
-    backend = faulty(lambda t: t.fill_(7), named("empty_like"))
+    backend = faulty(filling_anew(), named("empty_like"))
     report = verify(lambda x: torch.empty_like(x), (torch.randn(64),), backend=backend)
     assert report.status == "unverified"
 

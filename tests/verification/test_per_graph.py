@@ -20,6 +20,7 @@ from inductor_safe.verification import judge, per_graph
 from inductor_safe.verification.replay import effects, saved_tensors, standins
 from tests.verification.planted import (
     faulty,
+    filling_anew,
     line_of,
     named,
     next_float,
@@ -247,7 +248,7 @@ def test_an_untraced_function_is_unverified(exact, verdicts):
 
 
 def test_uninitialised_memory_is_no_alarm(plant, verdicts):
-    plant(faulty(lambda t: t.fill_(7), named("empty_like")))
+    plant(faulty(filling_anew(), named("empty_like")))
     checked(lambda x: (torch.empty_like(x), x + 1))(torch.randn(64))
     assert [verdict.status for verdict in verdicts] == ["unverified"]
 
