@@ -17,6 +17,7 @@ from inductor_safe.compat.dynamo import (
     SetAttrBuiltinVariable,
     SetVariable,
     SideEffects,
+    VariableTracker,
 )
 from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.gate.kinds import Kind, kind_of, leaves, members
@@ -63,7 +64,10 @@ def _check_change(effects: Any, container: Any) -> None:
 
 def _holds(container: Any, sought: Any, depth: int = 0) -> bool:
     """Through the containers that the function has made. A look at others would guard them."""
-    found = (member.realize() for member in members(container) or () if member.is_realized())
+    # A view, a proxy or a bound method holds the container that it was taken from.
+    owner = vars(container).get("dv_dict") or vars(container).get("obj")
+    parts = [owner] if isinstance(owner, VariableTracker) else members(container) or ()
+    found = (member.realize() for member in parts if member.is_realized())
     return depth < 8 and any(
         member is sought or (not member.source and _holds(member, sought, depth + 1))
         for member in found

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,13 +40,17 @@ from inductor_safe.host.ambient import Autocast, ProcessState, is_in_checkpoint,
 from inductor_safe.host.interruptions import comes_from_a_handler
 from inductor_safe.tensors.bits import same_bits
 
-# Parts of the names of the calls that can raise because of a tensor's values.
-_RAISE_ON_VALUES = (
-    *("linalg", "cholesky", "inverse", "solve", "svd", "lu_", "multinomial", "bernoulli", "normal"),
-    *("poisson", "index", "gather", "scatter", "take", "put", "embedding", "one_hot", "bincount"),
-    *("cross_entropy", "nll_loss", "margin_loss", "repeat_interleave", "assert", "histc"),
+# No values make these raise, nor ATen's pointwise ops, reductions and views.
+_NEVER_RAISE = re.compile(
+    r"linear|matmul|[ab]?mm|addmm|baddbmm|einsum|scaled_dot_product_attention|conv\w*[123]d"
+    r"|(batch|layer|group|instance|rms)_norm|\w*(avg|max)_pool[123]d|(log_)?softmax|dropout|pad"
+    r"|interpolate|cat|stack|repeat|tri[lu]|cumsum|gelu|(new_)?(zeros|ones|full|empty)(_like)?"
+    r"|copy|fill|zero|float|half|bfloat16|double|long|int|bool|type_as|size|truediv|invert|and|x?or"
+    r"|getattr|item|sort|topk|flip|roll|[lr]shift"
 )
-_RAISE_ON_INTEGERS = ("getitem", "setitem", "floordiv", "floor_divide", "mod", "remainder", "fmod")
+_RAISE_ON_INTEGERS = re.compile(
+    r"[gs]etitem|[ir]?(floordiv|mod)|div(ide)?|floor_divide|remainder|fmod"
+)
 # Making one of these again does no harm.
 _OVERWRITE = ("copy_", "index_copy_", "setitem", "fill_", "zero_", "masked_fill_")
 _CHANGE_THE_TENSOR_ITSELF = (
@@ -113,16 +119,29 @@ def rely_on_replay() -> bool:
     return True
 
 
+@functools.cache
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
 def _may_raise(target: Any, args: Any) -> bool:
-    name = _name(target)
+    name = _name(target).strip("_")
     nodes = [arg.node for arg in tree_leaves(args) if isinstance(arg, torch.fx.Proxy)]
     fakes = [node.meta.get("example_value") for node in nodes]
-    if not any(isinstance(fake, Tensor) for fake in fakes):
+    if not (tensors := [fake for fake in fakes if isinstance(fake, Tensor)]):
         return bool(fakes) and any(part in name for part in ("div", "mod", "pow", "sqrt", "log"))
-    if name.strip("_") in (*_RAISE_ON_INTEGERS, "div"):
+    if _RAISE_ON_INTEGERS.fullmatch(name):
         return any(isinstance(fake, Tensor) and not fake.is_floating_point() for fake in fakes[1:])
-    is_custom = getattr(target, "namespace", "aten") not in ("aten", "quantized", "higher_order")
-    return is_custom or any(part in name for part in _RAISE_ON_VALUES)
+    if getattr(target, "namespace", "aten") != "aten" or name == "norm":  # It may take an SVD.
+        return True
+    is_in_place = target in vars(operator).values() and name[1:] in vars(operator)
+    name = name[1:] if is_in_place else name
+    return not _NEVER_RAISE.fullmatch(name) and not any(
+        {torch.Tag.pointwise, torch.Tag.reduction} & {*op.tags}
+        or (op.is_view and len(tensors) == 1)
+        for op in _overloads(name)
+    )
 
 
 def _is_handled(translator: Any) -> bool:
@@ -139,13 +158,15 @@ def _is_handled(translator: Any) -> bool:
     return is_in_try or bool(translator.active_generic_context_managers)
 
 
-def _note_call(output: Any, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> None:
+def _note_call(
+    output: Any, kind: str, target: Any, args: Any, kwargs: Any = None, *_: Any, **__: Any
+) -> None:
     if not kind.startswith("call"):
         return
     is_handled = any(map(_is_handled, callers(current_translator())))
     if is_handled:
         notes("replay", set).add("is needed")
-    if not (_may_raise(target, args) and (is_handled or has_effects(output))):
+    if not (_may_raise(target, (args, kwargs)) and (is_handled or has_effects(output))):
         return
     if not rely_on_replay():
         leave_to_python("a call that may raise after a write that cannot be undone")

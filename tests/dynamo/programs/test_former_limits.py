@@ -266,3 +266,30 @@ def test_a_loss_of_a_second_derivative_and_the_output(wrap):
     (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
     (curvature + y).square().sum().backward()
     return x.grad, [weight.grad.flatten() for weight in model.parameters()]
+
+
+RAISING = {
+    "histogram": lambda x: torch.histogram(x / 0, 3).hist,
+    "unpooling": lambda x: nn.functional.max_unpool1d(x[None], x[None].long() - 9, 1),
+    "nuclear norm": lambda x: torch.norm(x.view(2, 2) * torch.nan, "nuc"),
+    "division in place": lambda x: x.long().__ifloordiv__(x.long() * 0),
+    "weighted covariance": lambda x: torch.cov(x, aweights=-x),
+}
+
+
+@pytest.mark.parametrize("size", [4, 1 << 17], ids=["copied", "too large to copy"])
+@pytest.mark.parametrize("name", RAISING)
+def test_any_op_may_raise_after_an_update(name, size, caplog):
+    @scenario()
+    def test(wrap):
+        def step(total, x):
+            total.add_(1)
+            log.append("updated")
+            return raising(x)
+
+        log, total, raising = [], torch.zeros(size), RAISING[name]
+        with pytest.raises(RuntimeError):
+            wrap(step)(total, torch.ones(4))
+        return total, log
+
+    test(caplog)

@@ -66,7 +66,7 @@ NO_GRAPH = {
     *("float_as_a_bound", "variables_after_a_break", "list_put_into_itself"),
     *("list_put_into_a_tuple_in_itself", "initialiser_returns_a_value"),
     *("inference_tensor_written_outside", "set_meets_tensors", "returned_weak_reference"),
-    *("nan_added_to_a_defaultdict", "sought_key_without_a_hash"),
+    *("nan_added_to_a_defaultdict", "sought_key_without_a_hash", "view_put_into_its_dict"),
 }
 
 

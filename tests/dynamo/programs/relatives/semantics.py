@@ -158,6 +158,12 @@ PROGRAMS = {
         items = [1]
         f = lambda x: (x + 1, items.append(items))[0]
         finish = lambda y: (y, items[-1] is items)""",
+    "view_put_into_its_dict": """
+        entries = {"a": 1}
+        def f(x):
+            entries[len(entries)] = entries.keys()
+            return x + 1
+        finish = lambda y: (y, len(entries[1]))""",
     "method_with_too_many_arguments": """
         seen = collections.OrderedDict(a=1, b=2)
         def f(x):
