@@ -63,7 +63,8 @@ class Backend:
             raise SkipFrame(str(unsupported.reason))
         if is_first and (untested := compat.why_untested()):
             warnings.warn(untested, RuntimeWarning, stacklevel=1)
-        return pipeline.compile_with(chosen, graph, example_inputs)
+        is_free = self.may_run_uncompiled(mode, options)
+        return pipeline.compile_with(chosen, graph, example_inputs, may_run_uncompiled=is_free)
 
     def optimizer_steps(
         self, mode: str | None, options: Mapping[str, Any] | None

@@ -184,6 +184,10 @@ def record(decision: Decision) -> None:
         heard.append(decision)
 
 
+def has_listener() -> bool:
+    return bool(_listeners.get() or _listeners_to_all)
+
+
 @contextlib.contextmanager
 def listening(*, all_threads: bool = False) -> Iterator[list[Decision]]:
     """Collect the decisions made inside the block."""

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from inductor_safe import dynamo, execution
 from inductor_safe.compat.dynamo import convert_frame
+from inductor_safe.decisions import has_listener
 from inductor_safe.engines.interface import Engine
 from inductor_safe.engines.native import NativeEngine
 from inductor_safe.fallback.fallback import Fallback, LeftToEager
@@ -34,7 +35,7 @@ def engine_for(chosen: Settings) -> Engine:
 
 
 def compile_with(
-    chosen: Settings, graph: GraphModule, example_inputs: Sequence[Any]
+    chosen: Settings, graph: GraphModule, example_inputs: Sequence[Any], *, may_run_uncompiled: bool
 ) -> Callable[..., Any]:
     compile_graph = functools.partial(
         execution.compile_graph,
@@ -43,7 +44,11 @@ def compile_with(
         raise_on_failure=chosen.on_mismatch == "raise",
     )
     reference = None if chosen.verify == "off" else private_copy(graph)
-    compiled = compile_graph(graph, example_inputs, on_fallback=chosen.on_fallback)
+    # Whoever turns the check off, or listens to what is compiled, wants the programs to run.
+    awaits_backward = may_run_uncompiled and reference is not None and not has_listener()
+    compiled = compile_graph(
+        graph, example_inputs, on_fallback=chosen.on_fallback, awaits_backward=awaits_backward
+    )
     if reference is None or isinstance(compiled, LeftToEager):
         return compiled
     fallback = Fallback(reference, chosen.on_fallback)

@@ -67,6 +67,7 @@ class Root:
     follows: tuple[int, ...] = ()  # the roots that it is made from, with no other in between
     uses: int = 0  # how many addends of its gradient come from inside the graph
     frees: int = 0  # a bit for each node with saved tensors that its backward pass runs
+    may_be_saved: bool = False  # by its own node or a later one
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,12 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     sizes = (2 if size is None else size for size in hints(tensor.shape))
     steps = (sys.maxsize if step is None else step for step in hints(tensor.stride()))
     return may_overlap(zip(steps, sizes, strict=True))
+
+
+def _may_save_itself(result: Tensor) -> bool:
+    """The last name is that of an `autograd.Function`, which saves what it likes."""
+    names = ("result", f"result{result.output_nr}", "self_or_result", "output", "tensors")
+    return any(hasattr(result.grad_fn.__class__, f"_raw_saved_{name}") for name in names)
 
 
 @functools.cache
@@ -242,6 +249,7 @@ class OutputPlan:
                 follows=tuple(sorted(follows[node])),
                 uses=uses[k],
                 frees=frees[node],
+                may_be_saved=bool(uses[k]) or _may_save_itself(tensor),
             )
 
     def require_eager_order(self, tape: Tape) -> None:

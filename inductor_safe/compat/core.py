@@ -52,6 +52,7 @@ with required_of_torch():
     all_schemas = torch._C._jit_get_all_schemas
     are_functorch_transforms_active = torch._C._are_functorch_transforms_active
     asks_subclasses = torch._C._is_torch_function_enabled
+    count_dispatch_modes = torch._C._len_torch_dispatch_stack
     disable_current_modes = torch.utils._python_dispatch._disable_current_modes
     dispatch_dump = torch._C._dispatch_dump
     dispatch_library = torch._C._dispatch_library

@@ -18,6 +18,7 @@ from inductor_safe.capture.signature import Signature
 from inductor_safe.compat.core import tree_leaves
 from inductor_safe.decisions import Cause
 from inductor_safe.engines.interface import Engine
+from inductor_safe.execution.autograd.first_backward import FirstBackward
 from inductor_safe.execution.building import Builder
 from inductor_safe.execution.dispatch import CapturedGraph
 from inductor_safe.execution.unwrapping import UnwrappingGraph, on_first
@@ -34,6 +35,7 @@ def compile_graph(
     inductor_options: Mapping[str, Any],
     raise_on_failure: bool,
     on_fallback: str = "allow",
+    awaits_backward: bool = False,
 ) -> Callable[..., Any]:
     """A function that equals `graph`, which is left as it was. It compiles when first called."""
     fallback = Fallback(graph, on_fallback)
@@ -50,8 +52,9 @@ def compile_graph(
         signature = Signature(graph, example_inputs, only_read=range(count, len(example_inputs)))
     except Untraceable as refusal:
         return LeftToEager(fallback, refusal.decision)
+    first = FirstBackward(is_awaited=awaits_backward)
     captured = CapturedGraph(
-        Builder(graph, signature, engine, inductor_options, raise_on_failure, fallback)
+        Builder(graph, signature, engine, inductor_options, raise_on_failure, fallback, first)
     )
     if flat is None:
         return captured

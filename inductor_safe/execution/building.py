@@ -20,6 +20,7 @@ from inductor_safe.compat.stock import inductor_config
 from inductor_safe.decisions import Cause, EagerGraph, Role, SourceLine, record
 from inductor_safe.engines.interface import Engine, Program
 from inductor_safe.execution import cache
+from inductor_safe.execution.autograd.first_backward import FirstBackward
 from inductor_safe.fallback.fallback import Fallback, because
 from inductor_safe.fallback.inspection import Inspector
 from inductor_safe.host import jobs
@@ -57,8 +58,10 @@ class Builder:
         inductor_options: Mapping[str, Any],
         raise_on_failure: bool,
         fallback: Fallback,
+        first_backward: FirstBackward,
     ) -> None:
         self.graph, self.signature, self.fallback = graph, signature, fallback
+        self.first_backward = first_backward
         self._raise_on_failure = raise_on_failure
         self._engine, self._options = engine, dict(inductor_options)
         self._jobs: dict[Any, jobs.Job[Any]] = {}

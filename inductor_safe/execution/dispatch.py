@@ -12,7 +12,7 @@ from inductor_safe.capture.autocast_cache import is_cached_by_autocast
 from inductor_safe.capture.plans import Request
 from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import TensorSpec, Values
-from inductor_safe.compat.core import in_function_transform
+from inductor_safe.compat.core import count_dispatch_modes, in_function_transform
 from inductor_safe.decisions import EagerGraph
 from inductor_safe.execution.autograd.node import TrainingSpecialization
 from inductor_safe.execution.building import Builder, TraceFailed
@@ -24,6 +24,9 @@ from inductor_safe.host.ambient import Ambient, kernel_switches
 MOST_TRACES = 16
 _IN_TRANSFORM = Untraceable(
     "in some calls it is inside vmap or forward-mode differentiation"
+).decision
+_UNDER_MODE = Untraceable(
+    "in some calls a dispatch mode sees its ops, and may change them"
 ).decision
 
 
@@ -47,6 +50,8 @@ class CapturedGraph:
     def __call__(self, *args: Any) -> Any:
         if in_function_transform():
             return self._builder.fallback.run(_IN_TRANSFORM, *args)
+        if count_dispatch_modes():
+            return self._builder.fallback.run(_UNDER_MODE, *args)
         if self._watch_overrides() != self._overrides:
             self._notice_overrides()
         values = self._read(args)

@@ -26,7 +26,7 @@ from inductor_safe.dynamo.construct import Remedy, construct
 from inductor_safe.dynamo.gate import numpy_scalars
 from inductor_safe.dynamo.gate.errors import text_of_error
 from inductor_safe.dynamo.gate.faithful import FAITHFUL, FAITHFUL_IN_LIBRARIES, PURE
-from inductor_safe.dynamo.gate.kinds import Kind, kind_of, refuse_call
+from inductor_safe.dynamo.gate.kinds import Kind, is_data, kind_of, members, refuse_call
 from inductor_safe.dynamo.gate.values import (
     NUMPY_LIMIT,
     has_listed_bases,
@@ -182,7 +182,7 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(callee, type) and (not is_native(callee) or issubclass(callee, BaseException)):
         return None if is_of_torch(callee) else _check_class(callee)
     if package_of(callee) == "numpy":
-        return _refuse(callee, name or callee.__name__, ())
+        return _refuse(callee, name or getattr(callee, "__name__", type(callee).__name__), ())
     if name is None or is_of_torch(callee) or trace_rules.is_callable_allowed(callee):
         return None
     if name in FAITHFUL and not _is_well_formed(callee, operands, kwargs):
@@ -208,6 +208,12 @@ def _gate_builtin(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     return _gate(builtin, args, kwargs)
 
 
+def _fold_only_data(builtin: Any, args: Any, kwargs: Any) -> bool | None:
+    """Where its model gives up, Dynamo computes with copies, which lack a subclass's methods."""
+    containers = (arg for arg in (*args, *kwargs.values()) if members(arg) is not None)
+    return None if all(map(is_data, containers)) else False
+
+
 def _check_result(_: Any, translator: Any, function: Any, *__: Any) -> None:
     code = getattr(vars(function.realize()).get("fn"), "__code__", None)
     if code and code.co_name == "__init__" and type_of(translator.stack[-1]) is not type(None):
@@ -228,6 +234,7 @@ def _check_keywords(function: Any, translator: Any, args: Any, kwargs: Any) -> N
     before(UserFunctionVariable, "bind_args", _check_keywords),
     before(InstructionTranslatorBase, "call_function", _gate_call),
     before(BuiltinVariable, "call_function", _gate_builtin),
+    before(BuiltinVariable, "has_constant_handler", _fold_only_data),
 )
 def unlisted_calls(wrap: Any) -> Any:
     def count(x: Any) -> Any:

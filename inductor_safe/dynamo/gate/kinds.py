@@ -130,10 +130,13 @@ def leaves(variable: VariableTracker, depth: int = 0) -> Iterator[Any]:
         yield from leaves(member, depth + 1)
 
 
-def is_data(variable: Any) -> bool:
+def is_data(variable: Any, depth: int = 0) -> bool:
     """Constants, in any nest of builtin containers. Python itself can compute with them."""
-    is_nest = is_native(type_of(variable)) and variable.realize().is_python_constant()
-    return is_plain(variable) or (is_nest and all(map(is_plain, leaves(variable))))
+    if is_plain(variable):
+        return True
+    is_nest = depth < 8 and is_native(type_of(variable)) and variable.realize().is_python_constant()
+    found = members(variable) if is_nest else None
+    return found is not None and all(is_data(member, depth + 1) for member in found)
 
 
 def takes_indices(variable: Any) -> bool:

@@ -213,15 +213,15 @@ def _check_checkpoint(variable: Any, translator: Any, args: Any, kwargs: Any) ->
         is_closed &= _reads_only_arguments(function.get_code(), function.get_globals())
     else:
         is_closed = isinstance(function, TorchInGraphFunctionVariable)
-    named = (value for name, value in kwargs.items() if name != "context_fn")
-    if not (is_closed and all(map(_is_graph_value, (*operands, *named)))):
+    if not (is_closed and all(map(_is_graph_value, (*operands, *kwargs.values())))):
         leave_to_python("a checkpoint that reaches Python state")
 
 
 def _with_compiled_body(untraced: Any, callback: Any, args: Any, kwargs: Any) -> Any:
     """Torch would run the function uncompiled. Compiled, its guards run in both passes."""
     context = our_call.get() and our_call.get()()
-    if args and context and context.callback is callback:
+    # Contexts may differ between the two passes, which must save the same tensors.
+    if args and context and context.callback is callback and "context_fn" not in kwargs:
         if "inductor_safe_call" not in vars(context):
             context.inductor_safe_call = context(call)
         args = functools.partial(context.inductor_safe_call, args[0]), *args[1:]

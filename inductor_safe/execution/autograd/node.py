@@ -29,7 +29,13 @@ from inductor_safe.execution.autograd import idle_inputs
 from inductor_safe.execution.autograd.first_pass import FirstPass
 from inductor_safe.execution.autograd.limits import AutogradLimits
 from inductor_safe.execution.autograd.output_hooks import OutputHooks
-from inductor_safe.execution.autograd.repetition import ForwardPass, Gradients, Repetition, Start
+from inductor_safe.execution.autograd.repetition import (
+    ForwardPass,
+    Gradients,
+    Repetition,
+    Start,
+    are_separate,
+)
 from inductor_safe.execution.autograd.saving import Saved, SavedByNode
 from inductor_safe.execution.autograd.second_order import Differentiated
 from inductor_safe.execution.building import Builder, BuiltBackward, BuiltForward
@@ -79,6 +85,8 @@ class TrainingSpecialization(Specialization):
         if hooks is not None and not self.plan.saved_tensor_count and is_in_checkpoint():
             return "under a checkpoint it has nothing to save"
         # A checkpoint must save the same things when it repeats the call.
+        if hooks is None and self.builder.first_backward.is_differentiated:
+            return _DIFFERENTIATED
         if self._needs_eagers_nodes and (hooks is None or self._needs_eagers_nodes is _MIXED):
             return self._needs_eagers_nodes
         if hooks is None and torch.is_anomaly_enabled():
@@ -87,6 +95,18 @@ class TrainingSpecialization(Specialization):
         if sum(1 for index in self._differentiable if has_leaf_hooks(args[index])) > 1:
             return "in some calls several of its leaves have hooks, which must run in eager's order"
         return super().why_eager(args)
+
+    def __call__(self, args: Sequence[Any], values: Values) -> Any:
+        first = self.builder.first_backward
+        if first.is_awaited() and self._repetition_may_differ(args) and not self.why_eager(args):
+            return first.watch(self.builder.fallback.eager, args)
+        return super().__call__(args, values)
+
+    def _repetition_may_differ(self, args: Sequence[Any]) -> bool:
+        if top_saved_tensors_default_hooks(False) is not None or not torch.is_grad_enabled():
+            return False
+        is_output_read = any(root.may_be_saved for root in self.plan.roots)
+        return is_output_read or not are_separate([args[i] for i in self._differentiable])
 
     def results(self, inputs: Sequence[Any], values: Values) -> Sequence[Any]:
         if not torch.is_grad_enabled():  # The graph itself turns gradients on.
@@ -229,6 +249,7 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     saving: SavedByNode = ctx.saving
     saved = saving.load(ctx, gradients)
     specialization = saved.specialization
+    specialization.builder.first_backward.stop_waiting()
     watched = ctx.output_hooks and ctx.output_hooks.repetition()
     if ctx.output_hooks:
         ctx.output_hooks.finish()

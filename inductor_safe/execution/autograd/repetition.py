@@ -106,7 +106,7 @@ class Repetition:
             for index in plan.written:
                 args[index] = args[index].detach().clone().requires_grad_(index in self._edges)
             # An alias sums an input's addends too early, but keeps the walk from going further.
-            self.has_aliases = attached and not _are_separate([args[i] for i in differentiable])
+            self.has_aliases = attached and not are_separate([args[i] for i in differentiable])
             for index in differentiable:
                 arg = args[index] if attached else args[index].detach().requires_grad_()
                 # Autocast casts a leaf only once.
@@ -189,7 +189,7 @@ def targets_before(nodes: Sequence[Any], *, since: int = 0) -> set[Target]:
     return targets
 
 
-def _are_separate(inputs: Sequence[Tensor]) -> bool:
+def are_separate(inputs: Sequence[Tensor]) -> bool:
     """Whether autograd can be asked for their gradients without anyone's noticing."""
     if any(tensor._backward_hooks or tensor.retains_grad for tensor in inputs):
         return False

@@ -1,10 +1,13 @@
 """A checkpoint runs its function's Python again, with the state of the backward pass."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective_checkpoint_contexts
 
 from tests.capture.checks import compiled, leaf
 from tests.dynamo.programs.harness import scenario
@@ -93,3 +96,39 @@ def test_a_recomputation_that_saves_other_tensors_raises_as_in_eager(checkpointe
         model.eval()
         with pytest.raises(CheckpointError):
             loss.backward()
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["around", "inside"])
+def test_a_selective_checkpoint_keeps_what_its_policy_names(whole, caplog):
+    @scenario()
+    def test(wrap):
+        def block(x):
+            return torch.nn.functional.dropout(layer(x), 0.2).exp()
+
+        def step(x):
+            return checkpoint(body, x * 2, use_reentrant=False, context_fn=contexts)
+
+        layer, kept = torch.nn.Linear(4, 4), [torch.ops.aten.addmm.default]
+        contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+        body, run = (block, wrap(step)) if whole else (wrap(block), step)
+        losses = [run(torch.randn(rows, 4)).sum() for rows in (3, 3, 4)]
+        return losses, torch.autograd.grad(losses, layer.weight)
+
+    test(caplog)
+
+
+@scenario()
+def test_the_contexts_of_a_checkpoint_are_entered(wrap):
+    @contextlib.contextmanager
+    def logged(name):
+        log.append(name)
+        yield
+
+    def step(x):
+        return checkpoint(torch.sin, x * 2, use_reentrant=False, context_fn=contexts)
+
+    def contexts():
+        return logged("forward"), logged("recomputation")
+
+    log, x = [], torch.ones(3, requires_grad=True)
+    return torch.autograd.grad(wrap(step)(x).sum(), x), log

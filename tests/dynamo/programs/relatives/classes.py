@@ -1,6 +1,16 @@
 """Classes that change, and the less common parts of the object model."""
 
 PROGRAMS = {
+    "table_that_makes_layers": """
+        class Table(collections.OrderedDict):
+            def __getitem__(self, key): return super().__getitem__(key)()
+        table = Table(learnt=nn.PReLU)
+        f = lambda x: table["learnt"](x * 2)""",
+    "text_of_a_subclass_in_a_list": """
+        class Table(collections.OrderedDict):
+            def __repr__(self): return "a table"
+        tables = [Table(a=1)]
+        f = lambda x: (x + 1, str(tables))""",
     "class_exchanged": """
         m = nn.Sequential(nn.Linear(6, 6), nn.Tanh())
         f = lambda x: m(x)

@@ -1,6 +1,10 @@
 """Python numbers that change between calls."""
 
 PROGRAMS = {
+    "numpy_object_that_is_called": """
+        import numpy
+        curve = numpy.poly1d([2.0, 1.0])
+        f = lambda x: (x + 1) * float(curve(3))""",
     "round_float": """
         args = (a,) = (0.25,)
         f = lambda x, a: (x + 1, x * round(a, 1))
