@@ -122,7 +122,12 @@ class OutputPlan:
             for index, value in enumerate(inputs)
             if isinstance(value, Tensor)
         }
-        self._hides_views = any(getattr(value, "requires_grad", False) for value in inputs)
+        # The program then runs with gradients off, which seals the views that it takes.
+        self.suspends_grad = any(getattr(value, "requires_grad", False) for value in inputs) or any(
+            _is_sealed(v) and get_creation_meta(v) == CreationMeta.NO_GRAD_MODE
+            for v in outputs
+            if isinstance(v, Tensor)
+        )
         self._views: dict[Node, View] = {}
         self._retaken: list[Tensor] = []
         self.results: list[Node] = []
@@ -178,7 +183,7 @@ class OutputPlan:
             was_detached = home.requires_grad and not tensor.requires_grad
             # The caller may write a differentiable value to it, which autograd forbids for a
             # view that is made in a custom node, or with gradients off.
-            is_open_view = self._hides_views and tensor._is_view() and not _is_sealed(tensor)
+            is_open_view = self.suspends_grad and tensor._is_view() and not _is_sealed(tensor)
             if is_open_view and not was_detached and self._can_retake(node, tensor._base):
                 owner = self._owner(tensor)
                 is_held = owner.op == "placeholder" or self._holders[owner] > 1

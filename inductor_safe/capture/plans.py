@@ -88,4 +88,5 @@ class ForwardPlan:
     edges: tuple[int, ...]  # the input that each addend belongs to
     draws: bool
     in_inference_mode: bool
+    suspends_grad: bool
     grad_enabled_after: bool

@@ -317,6 +317,7 @@ class _Trace:
             edges=tuple(edge.owner for edge in self.tape.edges),
             draws=self.draws,
             in_inference_mode=True in in_inference_mode,
+            suspends_grad=self.outputs.suspends_grad,
             grad_enabled_after=self.grad_enabled_after,
         )
 

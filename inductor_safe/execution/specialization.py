@@ -38,9 +38,7 @@ class Specialization:
         self.cast_weights = [request.weights[i - len(specs)] for i in self._cast_slots]
         self._find_casts = CastFinder()
         self._versioned = [i for i in plan.written if i not in plan.written_quietly]
-        self._suspends_grad = request.ambient.grad_enabled and any(
-            isinstance(spec, TensorSpec) and spec.requires_grad for spec in specs
-        )
+        self._suspends_grad = request.ambient.grad_enabled and plan.suspends_grad
         in_order = tuple(map(Result, range(plan.result_count)))
         self._needs_assembly = plan.assembly.outputs != in_order
         self._is_settled = False  # whether the run-time check is done with it

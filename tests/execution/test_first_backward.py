@@ -70,6 +70,15 @@ def test_the_first_second_derivative_is_eagers(program):
         assert_same_bits(program(with_defaults), expected)
 
 
+def test_an_input_may_be_a_view_that_was_taken_without_gradients():
+    weight, x = leaf(9), leaf(3)
+    with torch.no_grad():
+        part = weight[:3]
+    with_defaults(lambda part, x: (part * x).sum())(part, x).backward()
+    assert weight.grad is None
+    assert_same_bits(x.grad, part.detach())
+
+
 def test_a_graph_is_compiled_once_its_backward_pass_was_plain():
     run, x = with_defaults(lambda x: (x * 2).exp()), leaf(9)
     first, second = run(x), run(x)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from inductor_safe.compat.core import storage_address
+from inductor_safe.compat.core import CreationMeta, get_creation_meta, storage_address
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
     ConstantVariable,
@@ -113,7 +113,9 @@ def _refresh(variable: Any, *_: Any, **__: Any) -> None:
     if not isinstance(fake, Tensor) or fake.layout != torch.strided or fake.is_nested:
         return
     variable.requires_grad, variable.ndim = fake.requires_grad, fake.ndim
-    variable.has_grad_fn |= fake.requires_grad and not fake.is_leaf
+    # The question raises for a view that was taken with gradients off, once it has been written to.
+    if not (fake._is_view() and get_creation_meta(fake) == CreationMeta.NO_GRAD_MODE):
+        variable.has_grad_fn |= fake.requires_grad and not fake.is_leaf
     if variable.valid_size():
         layout = (*fake.shape, *fake.stride())
         if str(layout) != str((*variable.size, *variable.stride)):  # `==` would guard symbols

@@ -193,4 +193,7 @@ def are_separate(inputs: Sequence[Tensor]) -> bool:
     """Whether autograd can be asked for their gradients without anyone's noticing."""
     if any(tensor._backward_hooks or tensor.retains_grad for tensor in inputs):
         return False
+    # A view that was taken with gradients off has no node of its own.
+    if any(t.is_leaf and t._base is not None and t._base.requires_grad for t in inputs):
+        return False
     return targets_before([t.grad_fn for t in inputs]).isdisjoint(map(target_of, inputs))

@@ -293,3 +293,31 @@ def test_any_op_may_raise_after_an_update(name, size, caplog):
         return total, log
 
     test(caplog)
+
+
+@scenario()
+def test_a_view_taken_without_gradients_stays_closed_to_them(wrap):
+    def views(x):
+        hidden = x + 1
+        with torch.no_grad():
+            closed = hidden.view(-1)
+        return hidden, closed, hidden[0]
+
+    hidden, closed, row = wrap(views)(torch.randn(2, 2))
+    with pytest.raises(RuntimeError, match="created in no_grad mode"):
+        closed += torch.ones(4, requires_grad=True)
+    row += torch.ones(2, requires_grad=True)
+    return hidden, hidden.requires_grad
+
+
+@scenario()
+def test_parts_of_a_weight_are_filled_without_gradients(wrap):
+    def step(x):
+        with torch.no_grad():
+            first, second = bias.chunk(2)
+            first.fill_(3)
+            second.copy_(first)
+        return (x * bias).sum()
+
+    bias = torch.randn(4, requires_grad=True)
+    return torch.autograd.grad(wrap(step)(torch.randn(4)), bias), bias
