@@ -19,6 +19,7 @@ from inductor_safe.capture.refusal import Untraceable
 from inductor_safe.capture.signature import Guard, TensorSpec, Values
 from inductor_safe.compat.core import (
     DisableAutocast,
+    count_dispatch_modes,
     get_current_graph_task_keep_graph,
     has_leaf_hooks,
     has_storage,
@@ -48,7 +49,7 @@ from inductor_safe.host.ambient import Autocast, is_in_checkpoint
 MOST_BACKWARD_PROGRAMS = 32
 _MOST_COPIED_INPUTS = 2
 
-_NOT_PLAIN = "its backward pass is batched, given a subclass, or run in anomaly mode"
+_NOT_PLAIN = "its backward pass is batched, given a subclass, or run under a mode"
 _DIFFERENTIATED = "its backward pass is differentiated"
 _WATCHED = "the gradient of an output that feeds another is watched"
 _MIXED = "autocast casts a weight that it also uses twice as it is"
@@ -67,7 +68,7 @@ class TrainingSpecialization(Specialization):
         self.forward = ForwardPass(plan, request, len(specs), eager, self.edges, only_read, copied)
         self._differentiable = {index for index in self.edges if index < len(specs)}
         self.limits = AutogradLimits(builder.graph)
-        self._has_output_hooks = any(root.follows for root in plan.roots)
+        self._has_output_hooks = len({root.rank for root in plan.roots}) > 1
         self._programs: dict[BackwardRequest, list[tuple[Guard, BuiltBackward]]] = {}
         self._settled_programs: set[int] = set()
         self._lock = forking.lock()
@@ -260,7 +261,8 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     is_plain = not (watched or is_handed_over or has_changed or torch.is_grad_enabled()) and all(
         gradient is None or _is_plain(gradient) for gradient in gradients
     )
-    if is_plain and torch.is_anomaly_enabled() and saved.start and saved.start.arguments():
+    sees_ops = torch.is_anomaly_enabled() or count_dispatch_modes()
+    if is_plain and sees_ops and saved.start and saved.start.arguments():
         is_plain = False
     built = specialization.program_for(gradients, saved.values) if is_plain else None
     is_complete = saving.unpack(ctx, saved, built)

@@ -4,6 +4,8 @@ In eager, the gradient of the later output passes through the earlier one, where
 `retain_grad` or `autograd.grad` can see it. So each later output gets a small hook node, with an
 edge to the earlier ones. If nobody watches those, the edges carry nothing and the compiled program
 does all the work. Otherwise they carry eager's addends, from a repetition of the forward pass.
+
+A later output that is made from none gets such a node too, so that hooks run in eager's order.
 """
 
 from __future__ import annotations
@@ -42,10 +44,11 @@ class OutputHooks:
     def put_on(self, results: list[Any]) -> None:
         watches: list[_Lookout] = []
         rivals: dict[int, list[Any]] = {}
-        ranked = sorted(enumerate(self.roots), key=lambda pair: pair[1].rank)
+        # The newest node runs first, and the hooks of one op's outputs run from left to right.
+        ranked = sorted(enumerate(self.roots), key=lambda pair: (pair[1].rank, -pair[0]))
         core = results[ranked[0][1].result].grad_fn
         for index, root in ranked:
-            if root.follows:
+            if root.rank > ranked[0][1].rank:
                 earlier = [self.roots[k] for k in root.follows]
                 fed = [results[other.result] for other in earlier for _ in range(other.uses)]
                 results[root.result] = _OutputHook.apply(

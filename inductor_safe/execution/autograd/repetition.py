@@ -13,7 +13,7 @@ from torch import Tensor
 from inductor_safe.capture.autocast_cache import cached_casts
 from inductor_safe.capture.edges import Tape, Target, target_of
 from inductor_safe.capture.plans import ForwardPlan, Request
-from inductor_safe.compat.core import get_sequence_nr
+from inductor_safe.compat.core import disable_current_modes, get_sequence_nr
 from inductor_safe.host.generator import drawing_from, in_use
 from inductor_safe.host.interruptions import comes_from_a_handler
 
@@ -102,7 +102,8 @@ class Repetition:
         plan, request = forward.plan, forward.request
         args = list(inputs[: forward.argument_count])
         differentiable = sorted(set(self._edges).intersection(range(len(args))))
-        with torch.enable_grad():
+        # A forward pass that ran compiled was under no dispatch mode.
+        with disable_current_modes(), torch.enable_grad():
             for index in plan.written:
                 args[index] = args[index].detach().clone().requires_grad_(index in self._edges)
             # An alias sums an input's addends too early, but keeps the walk from going further.

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from tests.dynamo.programs.harness import scenario
@@ -321,3 +322,29 @@ def test_parts_of_a_weight_are_filled_without_gradients(wrap):
 
     bias = torch.randn(4, requires_grad=True)
     return torch.autograd.grad(wrap(step)(torch.randn(4)), bias), bias
+
+
+@scenario()
+def test_hooks_on_unrelated_outputs_run_in_eagers_order(wrap):
+    def heads(x):
+        last = x.exp()
+        return x.sin(), *(x * 2).chunk(2), last
+
+    outputs, log = wrap(heads)(torch.randn(4, requires_grad=True)), []
+    for index, output in enumerate(outputs):
+        output.register_hook(lambda _, index=index: log.append(index))
+    sum(output.sum() for output in outputs).backward()
+    return log
+
+
+@scenario()
+def test_a_dispatch_mode_around_the_backward_pass_sees_eagers_ops(wrap):
+    class Rounding(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            return result.half().float() if op is torch.ops.aten.mul.Tensor else result
+
+    x = torch.randn(9, requires_grad=True)
+    loss = wrap(lambda x: ((x * 1.7).sin() * x).sum())(x)
+    with Rounding():
+        return torch.autograd.grad(loss, x)
