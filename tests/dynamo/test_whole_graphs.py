@@ -1,11 +1,14 @@
 """Branches on values, handlers and sets, in one graph and with eager's result on every path."""
 
 import contextlib
+import os
+import warnings
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from inductor_safe import LimitWarning
 from inductor_safe.decisions import Cause, EagerGraph, listening
 from inductor_safe.errors import FallbackError
 from inductor_safe.testing import assert_same_bits
@@ -183,3 +186,14 @@ def test_one_lookup_in_a_dict_guards_on_none_of_its_other_entries():
         assert_same_bits(run(GOOD), GOOD * 2)
     config.renamed, config.other = {"gain": "other"}, 3
     assert_same_bits(run(GOOD), GOOD * 3)
+
+
+def test_a_variable_of_the_environment_is_read_in_one_graph(monkeypatch):
+    run = torch.compile(
+        lambda x: x * int(os.getenv("WHOLE_GAIN", "1")), backend=without_kernels, fullgraph=True
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LimitWarning)
+        for gain in (2, 5):
+            monkeypatch.setenv("WHOLE_GAIN", str(gain))
+            assert run(torch.ones(1)).item() == gain

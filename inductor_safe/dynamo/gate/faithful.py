@@ -240,6 +240,7 @@ PURE: dict[str, Rule] = {
     **_methods(str, _data),
     **_methods(int, _data),
     **_methods(float, _data),
+    "bytes.decode": _data,  # as `os.environ` does
     "str.format": both(reads_no_attribute, either(_data, can_be_formatted)),
     "str.join": takes(STR, ITERABLE),
     **_operators("sub", either(_arithmetic, _of_sets)),

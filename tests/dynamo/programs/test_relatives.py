@@ -12,6 +12,7 @@ import pytest
 from tests.dynamo.programs.harness import scenario
 from tests.dynamo.programs.relatives import (
     classes,
+    corners,
     identity,
     iterators,
     lookups,
@@ -35,11 +36,15 @@ class Box:
     def __init__(self, **given): self.__dict__.update(given)
 """
 FAMILIES = (
-    *(classes, identity, iterators, lookups, numbers, searches, semantics),
+    *(classes, corners, identity, iterators, lookups, numbers, searches, semantics),
     *(stateful_objects, tensors, texts),
 )
 # Eager raises in these, on purpose.
-RAISE = {"rows_written": RuntimeError, "inference_tensor_written_outside": RuntimeError}
+RAISE = {
+    "assertion_after_a_lasting_write": AssertionError,
+    "rows_written": RuntimeError,
+    "inference_tensor_written_outside": RuntimeError,
+}
 # Dynamo cannot resume in these, so Python runs the whole function.
 NO_GRAPH = {
     *("attribute_dict", "contiguous_is_self", "copy_compared", "deque_changes_while_read"),
@@ -67,6 +72,7 @@ NO_GRAPH = {
     *("list_put_into_a_tuple_in_itself", "initialiser_returns_a_value"),
     *("inference_tensor_written_outside", "set_meets_tensors", "returned_weak_reference"),
     *("nan_added_to_a_defaultdict", "sought_key_without_a_hash", "view_put_into_its_dict"),
+    "text_of_an_index_error",
 }
 
 
