@@ -25,7 +25,13 @@ from inductor_safe.capture.edges import Tape, target_of
 from inductor_safe.capture.layouts import SYMBOLIC, hints
 from inductor_safe.capture.recorder import Recorder
 from inductor_safe.capture.refusal import Untraceable
-from inductor_safe.compat.core import CreationMeta, OpOverload, get_creation_meta
+from inductor_safe.compat.core import (
+    CreationMeta,
+    OpOverload,
+    get_creation_meta,
+    is_alias_of,
+    tree_leaves,
+)
 from inductor_safe.tensors.overlap import may_overlap
 
 aten = torch.ops.aten
@@ -103,9 +109,13 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 
 def _may_save_itself(result: Tensor) -> bool:
-    """The last name is that of an `autograd.Function`, which saves what it likes."""
-    names = ("result", f"result{result.output_nr}", "self_or_result", "output", "tensors")
-    return any(hasattr(result.grad_fn.__class__, f"_raw_saved_{name}") for name in names)
+    node: Any = result.grad_fn
+    if node.name().endswith("CopySlices"):  # It hides the node of a write to a view.
+        return True
+    saved = tree_leaves(
+        [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    )
+    return any(isinstance(raw.data, Tensor) and is_alias_of(raw.data, result) for raw in saved)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from inductor_safe.compat.core import TracingContext, dual_level
+from inductor_safe.compat.core import TracingContext, count_dispatch_modes, dual_level
 from inductor_safe.compat.dynamo import (
     BackendCompilerFailed,
     CatchErrorsWrapper,
@@ -38,6 +38,7 @@ from inductor_safe.dynamo.patching import (
 from inductor_safe.fallback.fallback import because
 from inductor_safe.fallback.limits import Limit, users_line
 from inductor_safe.host import interruptions
+from inductor_safe.host.ambient import is_in_checkpoint
 
 # An instruction, with the instructions of the calls that lead to it.
 Site = tuple[tuple[Any, int], ...]
@@ -235,6 +236,9 @@ def _convert(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
         detail = f"{type(now.crash).__name__}: {now.crash}"
         report_fallback(converter, because(Cause.COMPILE_FAILED, detail), now.crash)
         return ConvertFrameReturn()
+    if count_dispatch_modes() and is_ours(converter) and not converted.guarded_code:
+        # Dynamo would skip the function outside the mode too, which only a recomputation needs.
+        converted.apply_to_code &= is_in_checkpoint()
     for limit in {met.source: met for met in reversed(now.limits)}.values():  # one for each line
         # `torch.compiler.reset` forgets this, as it forgets the compiled code.
         told = code_context.get_context(frame.f_code).setdefault("inductor_safe_limits", set())

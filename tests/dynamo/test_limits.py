@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from inductor_safe import LimitWarning
 from inductor_safe.decisions import CompiledGraph, listening
@@ -50,6 +51,14 @@ def second_derivative_after_a_write_to_a_large_input(wrap):
     y = wrap(lambda x, shift: (x + shift).sin())(x, shift)
     shift.zero_()
     return torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@limit("an input has been overwritten")
+def mode_around_a_backward_pass_after_a_large_write(wrap):
+    weight, state = leaf(70000), torch.ones(70000)
+    y = wrap(lambda: ((weight * state.clone()).sum(), state.mul_(0.5))[0])()
+    with FlopCounterMode(display=False):
+        return torch.autograd.grad(y, weight)[0]
 
 
 @limit("reaches Python state", outcome=[3.0], way_out=MAY_BREAK)

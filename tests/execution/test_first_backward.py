@@ -29,6 +29,21 @@ def saved_output(wrap):
     return x.grad
 
 
+def saved_factor(wrap):
+    x = leaf(9, 9)
+    y = wrap(lambda x: torch.linalg.qr(x * 2).Q)(x)
+    (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+    (slope.square() + y * y).sum().backward()
+    return x.grad
+
+
+def saved_slice(wrap):
+    x = leaf(9)
+    y = wrap(lambda x: (y := x * 0.3, y[:4].exp_())[0])(x)
+    (slope,) = torch.autograd.grad((y * y).sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), x)
+
+
 def input_made_from_another(wrap):
     x = leaf(999)
     run = wrap(lambda a, b: a.sin() * b + a * a.cos())
@@ -60,7 +75,15 @@ def gradient_penalty(wrap):
 
 
 @pytest.mark.parametrize(
-    "program", [saved_output, input_made_from_another, hooked_input, gradient_penalty]
+    "program",
+    [
+        saved_output,
+        saved_factor,
+        saved_slice,
+        input_made_from_another,
+        hooked_input,
+        gradient_penalty,
+    ],
 )
 def test_the_first_second_derivative_is_eagers(program):
     expected = program(lambda function: function)

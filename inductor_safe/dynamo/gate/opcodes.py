@@ -36,6 +36,7 @@ from inductor_safe.dynamo.gate.kinds import (
 )
 from inductor_safe.dynamo.gate.values import OpaqueVariable
 from inductor_safe.dynamo.guarding import (
+    defines,
     function_of,
     is_plain,
     is_programs,
@@ -99,7 +100,7 @@ def _search(handler: Handler, translator: Any, instruction: Any) -> None:
     raises = is_by_hash and not is_hashable(sought)
     is_by_hash &= not raises
     is_by_method = kind in Kind.TENSOR | Kind.OBJECT and hasattr(cls, "__contains__")
-    is_by_method &= not issubclass(cls, list | tuple)
+    is_by_method &= defines(cls, "__contains__") or not issubclass(cls, list | tuple)
     is_searchable = is_plain(sought) if kind is Kind.SET else is_comparable(sought)
     if is_data(sought) and is_data(items) and kind is Kind.SEQUENCE and cls is not slice:
         found = sought.as_python_constant() in items.as_python_constant()

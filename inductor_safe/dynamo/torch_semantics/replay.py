@@ -40,7 +40,7 @@ from inductor_safe.host.ambient import Autocast, ProcessState, is_in_checkpoint,
 from inductor_safe.host.interruptions import comes_from_a_handler
 from inductor_safe.tensors.bits import same_bits
 
-# No values make these raise, nor ATen's pointwise ops, reductions and views.
+# A tensor's values do not make these raise, nor ATen's pointwise ops, reductions and views.
 _NEVER_RAISE = re.compile(
     r"linear|matmul|[ab]?mm|addmm|baddbmm|einsum|scaled_dot_product_attention|conv\w*[123]d"
     r"|(batch|layer|group|instance|rms)_norm|\w*(avg|max)_pool[123]d|(log_)?softmax|dropout|pad"
@@ -48,9 +48,7 @@ _NEVER_RAISE = re.compile(
     r"|copy|fill|zero|float|half|bfloat16|double|long|int|bool|type_as|size|truediv|invert|and|x?or"
     r"|getattr|item|sort|topk|flip|roll|[lr]shift"
 )
-_RAISE_ON_INTEGERS = re.compile(
-    r"[gs]etitem|[ir]?(floordiv|mod)|div(ide)?|floor_divide|remainder|fmod"
-)
+_RAISE_ON_INTEGERS = re.compile(r"[ir]?(floordiv|mod|pow)|div(ide)?|floor_divide|remainder|fmod")
 # Making one of these again does no harm.
 _OVERWRITE = ("copy_", "index_copy_", "setitem", "fill_", "zero_", "masked_fill_")
 _CHANGE_THE_TENSOR_ITSELF = (
@@ -114,7 +112,6 @@ def rely_on_replay() -> bool:
     written = written_inputs(output.root_tracer.graph)
     if output.export or not all(_can_be_restored(n) or _is_only_overwritten(n) for n in written):
         return False
-    notes("inputs to restore", set).update(node.name for node in written if _can_be_restored(node))
     notes("replay", set).add("is needed")
     return True
 
@@ -125,14 +122,20 @@ def _overloads(name: str) -> list[Any]:
     return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
 
 
+def _has_list(index: Any) -> bool:
+    return any(map(_has_list, index)) if isinstance(index, tuple) else isinstance(index, list)
+
+
 def _may_raise(target: Any, args: Any) -> bool:
     name = _name(target).strip("_")
     nodes = [arg.node for arg in tree_leaves(args) if isinstance(arg, torch.fx.Proxy)]
     fakes = [node.meta.get("example_value") for node in nodes]
     if not (tensors := [fake for fake in fakes if isinstance(fake, Tensor)]):
         return bool(fakes) and any(part in name for part in ("div", "mod", "pow", "sqrt", "log"))
+    if name in ("getitem", "setitem"):
+        return len(tensors) > 1 or _has_list(args[0][1])
     if _RAISE_ON_INTEGERS.fullmatch(name):
-        return any(isinstance(fake, Tensor) and not fake.is_floating_point() for fake in fakes[1:])
+        return not any(tensor.is_floating_point() for tensor in tensors)
     if getattr(target, "namespace", "aten") != "aten" or name == "norm":  # It may take an SVD.
         return True
     is_in_place = target in vars(operator).values() and name[1:] in vars(operator)
@@ -166,16 +169,9 @@ def _note_call(
     is_handled = any(map(_is_handled, callers(current_translator())))
     if is_handled:
         notes("replay", set).add("is needed")
-    if not (_may_raise(target, (args, kwargs)) and (is_handled or has_effects(output))):
-        return
-    if not rely_on_replay():
+    is_at_stake = _may_raise(target, (args, kwargs)) and (is_handled or has_effects(output))
+    if is_at_stake and not rely_on_replay():
         leave_to_python("a call that may raise after a write that cannot be undone")
-    name, first = _name(target), getattr(args[0], "node", None) if args else None
-    if first and name.endswith("_") and not name.endswith("__") and name not in _OVERWRITE:
-        # It may raise halfway through its own write.
-        for node in output.root_tracer.graph.find_nodes(op="placeholder"):
-            if memory_of(node) == memory_of(first) is not None and _can_be_restored(node):
-                notes("inputs to restore", set).add(node.name)
 
 
 def _autocast_depth() -> int:
@@ -192,10 +188,9 @@ class _UndoableGraph:
         self._compiled, self._graph = compiled, graph
         self._needs_replay = needs_replay
         self._report = functools.cache(lambda: report_fallback(backend, _STOPS_EARLY))
-        restored = notes("inputs to restore", set)
         inputs, written = graph.graph.find_nodes(op="placeholder"), written_inputs(graph.graph)
         self._written = [index for index, node in enumerate(inputs) if node in written]
-        self._restored = [index for index in self._written if inputs[index].name in restored]
+        self._restored = [index for index in self._written if _can_be_restored(inputs[index])]
         harmless = {*self._restored, *(i for i in self._written if _is_only_overwritten(inputs[i]))}
         self._lasting = set(self._written) - harmless
         calls = {_name(node.target) for node in graph.graph.nodes if node.op == "call_function"}

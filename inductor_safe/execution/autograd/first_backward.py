@@ -23,8 +23,8 @@ class FirstBackward:
         self._calls_left = _MOST_CALLS if is_awaited else 0
         self.is_differentiated = False
 
-    def is_awaited(self) -> bool:
-        """It counts the call."""
+    def count_call(self) -> bool:
+        """Whether the wait goes on."""
         self._calls_left -= 1
         return self._calls_left >= 0
 

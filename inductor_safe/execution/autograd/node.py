@@ -20,6 +20,7 @@ from inductor_safe.capture.signature import Guard, TensorSpec, Values
 from inductor_safe.compat.core import (
     DisableAutocast,
     count_dispatch_modes,
+    disable_current_modes,
     get_current_graph_task_keep_graph,
     has_leaf_hooks,
     has_storage,
@@ -85,9 +86,9 @@ class TrainingSpecialization(Specialization):
         # A recomputation stops at eager's last saved tensor, so a graph may add none after it.
         if hooks is not None and not self.plan.saved_tensor_count and is_in_checkpoint():
             return "under a checkpoint it has nothing to save"
+        if self.builder.first_backward.is_differentiated:
+            self._needs_eagers_nodes = self._needs_eagers_nodes or _DIFFERENTIATED
         # A checkpoint must save the same things when it repeats the call.
-        if hooks is None and self.builder.first_backward.is_differentiated:
-            return _DIFFERENTIATED
         if self._needs_eagers_nodes and (hooks is None or self._needs_eagers_nodes is _MIXED):
             return self._needs_eagers_nodes
         if hooks is None and torch.is_anomaly_enabled():
@@ -99,7 +100,7 @@ class TrainingSpecialization(Specialization):
 
     def __call__(self, args: Sequence[Any], values: Values) -> Any:
         first = self.builder.first_backward
-        if first.is_awaited() and self._repetition_may_differ(args) and not self.why_eager(args):
+        if first.count_call() and self._repetition_may_differ(args) and not self.why_eager(args):
             return first.watch(self.builder.fallback.eager, args)
         return super().__call__(args, values)
 
@@ -261,9 +262,14 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     is_plain = not (watched or is_handed_over or has_changed or torch.is_grad_enabled()) and all(
         gradient is None or _is_plain(gradient) for gradient in gradients
     )
-    sees_ops = torch.is_anomaly_enabled() or count_dispatch_modes()
-    if is_plain and sees_ops and saved.start and saved.start.arguments():
-        is_plain = False
+    if is_plain and (torch.is_anomaly_enabled() or count_dispatch_modes()):
+        is_plain = not (
+            saved.start and not saved.start.lacks_old_values and saved.start.arguments()
+        )
+    if is_plain and count_dispatch_modes():  # The program's ops are not eager's, so it sees none.
+        specialization.limits.tell_of_overwritten_input(_NOT_PLAIN)
+        with disable_current_modes():
+            return _backward(ctx, gradients)
     built = specialization.program_for(gradients, saved.values) if is_plain else None
     is_complete = saving.unpack(ctx, saved, built)
     if not get_current_graph_task_keep_graph():

@@ -1,11 +1,11 @@
-"""Outputs that feed other outputs of the same graph.
+"""A small node for each output of a graph that has several, where its hooks run.
 
-In eager, the gradient of the later output passes through the earlier one, where a hook,
-`retain_grad` or `autograd.grad` can see it. So each later output gets a small hook node, with an
-edge to the earlier ones. If nobody watches those, the edges carry nothing and the compiled program
-does all the work. Otherwise they carry eager's addends, from a repetition of the forward pass.
+So they run in eager's order, and not at all for an output that a backward pass leaves out.
 
-A later output that is made from none gets such a node too, so that hooks run in eager's order.
+In eager, the gradient of a later output may pass through an earlier one, where a hook,
+`retain_grad` or `autograd.grad` can see it. So its node has edges to the earlier ones. If nobody
+watches those, the edges carry nothing and the compiled program does all the work. Otherwise they
+carry eager's addends, from a repetition of the forward pass.
 """
 
 from __future__ import annotations
@@ -48,19 +48,16 @@ class OutputHooks:
         ranked = sorted(enumerate(self.roots), key=lambda pair: (pair[1].rank, -pair[0]))
         core = results[ranked[0][1].result].grad_fn
         for index, root in ranked:
-            if root.rank > ranked[0][1].rank:
-                earlier = [self.roots[k] for k in root.follows]
-                fed = [results[other.result] for other in earlier for _ in range(other.uses)]
-                results[root.result] = _OutputHook.apply(
-                    root.stays_a_view, results[root.result], *fed
-                )
-                hook = results[root.result].grad_fn
-                hook.output_hooks, hook.index, hook.core = self, index, core
-                hook.watches = tuple(watches)  # only earlier ones, which make no cycle
-                # Of the hook nodes with edges to one output, the last to run passes on the addends.
-                hook.rivals = [list(rivals[k]) for k in root.follows]
-                for k in root.follows:
-                    rivals[k].append(hook)
+            earlier = [self.roots[k] for k in root.follows]
+            fed = [results[other.result] for other in earlier for _ in range(other.uses)]
+            results[root.result] = _OutputHook.apply(root.stays_a_view, results[root.result], *fed)
+            hook = results[root.result].grad_fn
+            hook.output_hooks, hook.index, hook.core = self, index, core
+            hook.watches = tuple(watches)  # only earlier ones, which make no cycle
+            # Of the hook nodes with edges to one output, the last to run passes on the addends.
+            hook.rivals = [list(rivals[k]) for k in root.follows]
+            for k in root.follows:
+                rivals[k].append(hook)
             if root.uses:
                 rivals[index] = []
                 watches.append(_Lookout(results[root.result]))
@@ -129,7 +126,7 @@ class _OutputHook(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         output_hooks: OutputHooks = ctx.output_hooks
-        repetition = output_hooks.arrive(ctx, gradient)
+        repetition = output_hooks.arrive(ctx, gradient) if ctx.rivals else None
         passed_on: list[Tensor | None] = []
         for index, rivals in zip(output_hooks.roots[ctx.index].follows, ctx.rivals, strict=True):
             if repetition is None or any(map(will_engine_execute_node, rivals)):

@@ -39,7 +39,7 @@ class Differentiated:
             if node._sequence_nr() >= repetition.first_node and not hasattr(node, "variable")
         ]
         for node in self._nodes:  # A strong reference would be a cycle.
-            node.register_prehook(functools.partial(_link_further, weakref.ref(self._token)))
+            node.register_hook(functools.partial(_link, weakref.ref(self._token)))
 
     def takes_over(self, gradients: Gradients) -> bool:
         """Whether the running backward pass goes through the repetition, and so takes these."""
@@ -56,17 +56,19 @@ class Differentiated:
         roots = map(target_of, self._repetition.roots)
         # At an output, eager adds the addends from outside one by one, and we add their sum.
         self.is_in_order &= targets_before(nodes, since=first_new_node).isdisjoint(roots)
-        return _linked(addends, self._token)
+        return addends
 
 
-def _linked(gradients: Gradients, token: Tensor) -> list[Tensor | None]:
-    return [_Link.apply(g, token) if g is not None and g.grad_fn else g for g in gradients]
+def _link(reference: weakref.ref[Tensor], made: Gradients, arrived: Gradients) -> Any:
+    """Leads each derivative that a node has made to the gate, since it may be differentiated.
 
-
-def _link_further(reference: weakref.ref[Tensor], gradients: Gradients) -> Any:
-    """A second derivative that is differentiated in its turn must lead to the gate too."""
-    token = reference() if torch.is_grad_enabled() else None
-    return None if token is None else tuple(_linked(gradients, token))
+    One that is only handed on has other uses, whose addends a link would sum too early.
+    """
+    if not torch.is_grad_enabled() or (token := reference()) is None:
+        return None
+    new = {g for g in made if g is not None and g.grad_fn}.difference(arrived)
+    links = {g: _Link.apply(g, token) for g in dict.fromkeys(made) if g in new}
+    return tuple(links.get(g, g) for g in made)
 
 
 class _Gate(torch.autograd.Function):

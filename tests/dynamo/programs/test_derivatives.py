@@ -1,10 +1,14 @@
 """Custom derivatives, hooks, checkpoints and other uses of autograd around a compiled function."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
+from inductor_safe.decisions import EagerGraph, listening
+from tests.capture.checks import compiled
 from tests.dynamo.programs.harness import scenario
 from tests.regressions.harness import case
 
@@ -149,3 +153,45 @@ def test_gradient_penalty_has_the_same_gradient(wrap):
     (slope,) = torch.autograd.grad(score, x, create_graph=True)
     (score + 10 * (slope.norm(dim=1) - 1).square().mean()).backward()
     return x.grad, [p.grad for p in critic.parameters()]
+
+
+@scenario()
+def test_a_gradient_that_enters_a_graph_is_also_used_outside_it(wrap):
+    x = torch.randn(999, requires_grad=True)
+    a, b = wrap(lambda x: x.sin() * x)(x), x.cos() * x
+    at_output, slope = torch.autograd.grad((a * b).sum(), [a, x], create_graph=True)
+    return torch.autograd.grad(slope.square().sum() + at_output.sum(), x)
+
+
+@pytest.mark.parametrize("unused", [0, 1])
+def test_the_hook_of_an_unused_output_is_not_called(unused, caplog):
+    @scenario()
+    def test(wrap):
+        x = torch.randn(5, requires_grad=True)
+        outputs = wrap(lambda x: (x.sin(), x.cos()))(x)
+        outputs[unused].register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return torch.autograd.grad(outputs[1 - unused].sum(), x)
+
+    test(caplog)
+
+
+def test_the_gradient_of_an_unrelated_output_needs_no_repetition():
+    with listening() as heard:
+        a, b = compiled(lambda x: (x.sin(), x.cos()))(torch.randn(5, requires_grad=True))
+        torch.autograd.grad((a * b).sum(), [a, b])
+    assert not [decision for decision in heard if isinstance(decision, EagerGraph)]
+
+
+def test_a_function_is_compiled_again_after_a_call_under_a_mode():
+    run, x = compiled(lambda x: x.sin()), torch.randn(5, requires_grad=True)
+    with FlopCounterMode(display=False):
+        run(x)
+    assert "CompiledRegion" in run(x).grad_fn.name()
+
+
+@scenario(may_skip_capture=True)
+def test_a_checkpoint_has_a_mode_around_its_first_pass_only(wrap):
+    block, x = wrap(lambda x: x.sin().exp() * x), torch.randn(5, requires_grad=True)
+    with FlopCounterMode(display=False):
+        y = checkpoint(block, x, use_reentrant=False)
+    return torch.autograd.grad(y.sum(), x)

@@ -274,6 +274,10 @@ RAISING = {
     "unpooling": lambda x: nn.functional.max_unpool1d(x[None], x[None].long() - 9, 1),
     "nuclear norm": lambda x: torch.norm(x.view(2, 2) * torch.nan, "nuc"),
     "division in place": lambda x: x.long().__ifloordiv__(x.long() * 0),
+    "division of a number": lambda x: 12 // (x.long() * 0),
+    "division by a constant": lambda x: x.long() % 0,
+    "negative power": lambda x: x.long() ** -1,
+    "list of indices": lambda x: x[[0, 9]],
     "weighted covariance": lambda x: torch.cov(x, aweights=-x),
 }
 
@@ -289,11 +293,24 @@ def test_any_op_may_raise_after_an_update(name, size, caplog):
             return raising(x)
 
         log, total, raising = [], torch.zeros(size), RAISING[name]
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, IndexError)):
             wrap(step)(total, torch.ones(4))
         return total, log
 
     test(caplog)
+
+
+@scenario()
+def test_a_small_update_is_undone_whatever_raises(wrap):
+    def step(total, x):
+        total.add_(1)
+        log.append("updated")
+        return x.half().masked_fill(x > 0, -1e9)
+
+    log, total = [], torch.zeros(4)
+    with pytest.raises(RuntimeError, match="overflow"):
+        wrap(step)(total, torch.ones(4))
+    return total, log
 
 
 @scenario()

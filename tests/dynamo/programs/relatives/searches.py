@@ -10,6 +10,11 @@ _CHANGING = """
         f = lambda x, n, r, t, like: (x + 1, """
 
 PROGRAMS = {
+    "list_with_its_own_search": """
+        class Names(list):
+            def __contains__(self, name): return super().__contains__(name.lower())
+        names = Names(["relu"])
+        f = lambda x: (x + 1) * (2 if "ReLU" in names else 3)""",
     "changing_number_in_sequence": _CHANGING
     + "2 in [n, 7], 2 not in (7, r), 2 in collections.deque([n]), (2, 1) in [(n, 1)])",
     "object_in_list": _CHANGING + "2 in [like], (1, like) in {1: 2}.items())",
