@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import itertools
 import types
@@ -15,6 +16,7 @@ import torch
 
 from inductor_safe.compat.dynamo import (
     BuiltinVariable,
+    CatchErrorsWrapper,
     InstructionTranslatorBase,
     PolyfilledFunctionVariable,
     SkipFunctionVariable,
@@ -42,7 +44,7 @@ from inductor_safe.dynamo.guarding import (
     trace_instead,
     type_of,
 )
-from inductor_safe.dynamo.patching import after, before
+from inductor_safe.dynamo.patching import after, always, before, is_converting
 from inductor_safe.dynamo.remedies import (
     current_translator,
     leave_frame_to_python,
@@ -85,6 +87,18 @@ def _check_class(cls: type) -> None:
         leave_frame_to_python("an object that has a `__del__`")
     elif not has_listed_bases(cls) and not issubclass(cls, BaseException):
         leave_to_python(f"the making of a `{cls.__qualname__}`")
+
+
+def _free_traced_objects(
+    convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A trace leaves the frame's values in cycles, which would put off their `__del__`."""
+    converted = convert(converter, frame, *args, **kwargs)
+    if is_converting() and any(
+        defines(type(value), "__del__") for value in frame.f_locals.values()
+    ):
+        gc.collect()
+    return converted
 
 
 def _refuse(callee: Any, name: str, args: Sequence[Any]) -> None:
@@ -179,6 +193,10 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return found
     if callee is typing.cast and len(operands) == 2 and not kwargs:
         return operands[1]  # Dynamo would give a copy of a list of constants.
+    if callee is tuple.__new__ and len(args) == 2 and type_of(args[1]) is not tuple:
+        # Dynamo would go through the argument again after the graph.
+        items = BuiltinVariable(tuple).call_function(current_translator(), [args[1]], {})
+        return function.call_function(current_translator(), [args[0], items], kwargs)
     if isinstance(callee, type) and (not is_native(callee) or issubclass(callee, BaseException)):
         return None if is_of_torch(callee) else _check_class(callee)
     if package_of(callee) == "numpy":
@@ -234,6 +252,7 @@ def _check_keywords(function: Any, translator: Any, args: Any, kwargs: Any) -> N
     before(UserFunctionVariable, "bind_args", _check_keywords),
     before(InstructionTranslatorBase, "call_function", _gate_call),
     before(BuiltinVariable, "call_function", _gate_builtin),
+    always(CatchErrorsWrapper, "__call__", _free_traced_objects),
     before(BuiltinVariable, "has_constant_handler", _fold_only_data),
 )
 def unlisted_calls(wrap: Any) -> Any:

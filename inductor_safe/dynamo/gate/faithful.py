@@ -73,6 +73,13 @@ def _differ_in_kind(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return len(kinds) == 2 and Kind.OTHER not in kinds and not all(k in CONTAINER for k in kinds)
 
 
+def _meets_no_object(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo compares an object, such as an `IntEnum`, with a value of the graph by identity."""
+    parts = [leaf for arg in args for leaf in leaves(arg)]
+    is_in_graph = any(isinstance(part, SymNodeVariable) or part.is_tensor() for part in parts)
+    return not (is_in_graph and OBJECT in map(kind_of, parts))
+
+
 def _has_true_type(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Dynamo has generators and closures in place of `itertools`' and `operator`'s classes."""
     made = args[0].realize() if args else None
@@ -201,6 +208,7 @@ _arithmetic = either(
 _of_sets = both(takes(Kind.SET | Kind.DICT, Kind.SET | Kind.DICT), _makes_no_frozenset)
 _bitwise = either(both(_arithmetic, _has_one_type), _of_sets, takes(rest=CALLABLE | CONSTANT))
 _ordering = either(takes(rest=SCALAR | TENSOR), _comparable, _has_object)
+_equality = either(_ordering, _differ_in_kind, _are_unbound)
 _subscript = both(takes(KNOWN, KNOWN, ANY), _has_no_nan_key)
 _product = both(_arithmetic, _repeats_by_no_tensor)
 _one_iterable = takes(ITERABLE | CALLABLE)
@@ -252,8 +260,8 @@ PURE: dict[str, Rule] = {
     **_operators("and_ or_ xor lshift rshift", _bitwise),
     **_entries("neg pos invert abs index", either(_numbers, _data, _has_object), "_operator"),
     **_entries("not_ truth", takes(KNOWN), "_operator"),
-    **_entries("lt le gt ge", _ordering, "_operator"),
-    **_entries("eq ne", either(_ordering, _differ_in_kind, _are_unbound), "_operator"),
+    **_entries("lt le gt ge", both(_ordering, _meets_no_object), "_operator"),
+    **_entries("eq ne", both(_equality, _meets_no_object), "_operator"),
 }
 
 FAITHFUL: dict[str, Rule] = {

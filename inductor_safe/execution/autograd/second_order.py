@@ -67,7 +67,7 @@ def _link(reference: weakref.ref[Tensor], made: Gradients, arrived: Gradients) -
     if not torch.is_grad_enabled() or (token := reference()) is None:
         return None
     new = {g for g in made if g is not None and g.grad_fn}.difference(arrived)
-    links = {g: _Link.apply(g, token) for g in dict.fromkeys(made) if g in new}
+    links: dict[Any, Any] = {g: _Link.apply(g, token) for g in dict.fromkeys(made) if g in new}
     return tuple(links.get(g, g) for g in made)
 
 

@@ -1,6 +1,17 @@
 """Classes that change, and the less common parts of the object model."""
 
 PROGRAMS = {
+    "subclass_of_a_named_tuple_with_a_field_replaced": """
+        class Spec(collections.namedtuple("Spec", "width stride")): pass
+        args = (Spec(2, 1),)
+        f = lambda x, spec: (x + 1, spec._replace(width=3))
+        finish = lambda y: (y[0], list(y[1]))""",
+    "finalizer_of_an_argument_of_a_compiled_method": """
+        class Lease:
+            def use(self, x): return x + 1
+            def __del__(self): log.append("returned")
+        def part(x): return Lease().use(x)
+        f = lambda x: part(x) * len(log) + part(x) * len(log)""",
     "table_that_makes_layers": """
         class Table(collections.OrderedDict):
             def __getitem__(self, key): return super().__getitem__(key)()

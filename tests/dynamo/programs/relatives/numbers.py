@@ -1,6 +1,14 @@
 """Python numbers that change between calls."""
 
 PROGRAMS = {
+    "tensor_compared_with_a_member_of_an_enum": """
+        class Token(enum.IntEnum): END = 2
+        f = lambda x: (x * 1 == Token.END, Token.END != x)""",
+    "changing_number_compared_with_a_member_of_an_enum": """
+        class Token(enum.IntEnum): END = 4
+        f = lambda x, n: (x + 1, n == Token.END, (n, 1) == (Token.END, 1))
+        numbers = iter((2, 3, 4, 5))
+        call = lambda run: run(x, next(numbers))""",
     "numpy_object_that_is_called": """
         import numpy
         curve = numpy.poly1d([2.0, 1.0])
