@@ -23,7 +23,7 @@ import sys
 import textwrap
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -243,6 +243,13 @@ def program_that_calls(
     return RandomProgram(function, tuple(changes), CALLS_WORLD, "x, n")
 
 
+def programs_of_pairs() -> Iterator[RandomProgram]:
+    for calls, change in random_calls.pairs():
+        function, _ = random_calls.function_with(calls, random.Random(calls[0]))
+        changes = f"n = 3; x = torch.ones(3); {change}", "n = 2; x = torch.arange(2.0) + 1"
+        yield RandomProgram(function, changes, CALLS_WORLD, "x, n")
+
+
 def make_program(seed: int) -> RandomProgram:
     source = random.Random(seed)
     if seed % 2:
@@ -322,21 +329,23 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--step", type=int, default=1, help="between seeds")
+    parser.add_argument("--pairs", action="store_true", help="all pairs of operands, in turn")
     parser.add_argument("--backend", default=table_only)
     arguments = parser.parse_args()
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     judge(make_program(0), arguments.backend)  # It imports the rest of torch.
     gc.freeze()  # Collecting among torch's own objects would take half of the time.
     tally: collections.Counter[str] = collections.Counter()
-    for seed in range(
-        arguments.seed, arguments.seed + arguments.count * arguments.step, arguments.step
-    ):
-        verdict = judge(program := make_program(seed), arguments.backend)
+    seeds = range(arguments.seed, arguments.seed + arguments.count * arguments.step, arguments.step)
+    pairs = list(programs_of_pairs()) if arguments.pairs else []
+    for seed in range(arguments.seed, len(pairs), arguments.step) if pairs else seeds:
+        verdict = judge(program := pairs[seed] if pairs else make_program(seed), arguments.backend)
         tally[verdict.partition(":")[0]] += 1
         if verdict.startswith("silent"):
             print(f"\n# seed {seed}\n{program}\n{verdict}", flush=True)
-        if tally.total() % 100 == 0 or tally.total() == arguments.count:
-            print(f"{tally.total()} programs: {dict(tally)}", file=sys.stderr, flush=True)
+        if tally.total() % 100 == 0:
+            print(f"{tally.total()} programs", file=sys.stderr, flush=True)
+    print(f"{tally.total()} programs: {dict(tally)}", file=sys.stderr)
     return int(tally["silent"] > 0)
 
 

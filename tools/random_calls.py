@@ -6,10 +6,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
+import itertools
 import random
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from inductor_safe.dynamo.gate.faithful import FAITHFUL
@@ -21,6 +24,8 @@ import statistics, types, typing, weakref
 import numpy as np, torch
 class Mode(enum.Enum): FAST = 1; SLOW = 2
 class Level(enum.IntEnum): LOW = 1; HIGH = 2
+class Name(str, enum.Enum): A = 'a'
+class Bits(enum.IntFlag): ONE = 1; TWO = 2
 class Box:
     def __init__(self, size=1): self.size = size
     def __repr__(self): return f'Box{vars(self)}'
@@ -78,6 +83,7 @@ VALUES = {
     "items": ("Items([2, 1])", "Table(a=1)"),
     "pair": ("Pair(1, [2])", "Point(1, 2)"),
     "mode": ("Mode.FAST", "Level.HIGH"),
+    "member": ("Name.A", "Bits.TWO"),
     "exact": ("fractions.Fraction(1, 3)", "decimal.Decimal('1.5')"),
     "when": ("datetime.timedelta(2)", "pathlib.PurePosixPath('a/b')"),
     "pattern": ("re.compile('a')", "re.compile('b| ')"),
@@ -150,6 +156,7 @@ _OBJECTS = {
     **{"function": ("double",), "object": ("box", "Box()"), "BaseException": ("KeyError()",)},
 }
 ENTRIES = (*FAITHFUL, *UNLISTED, *SYNTAX * 6)
+_OF_THE_GRAPH = ("x", "n", "n / 2", "x.shape")
 _TRIES = 40
 
 
@@ -169,8 +176,16 @@ def _call(entry: str, source: random.Random) -> str:
     return f"{_SPELLINGS.get(entry, callee)}({', '.join(arguments)})"
 
 
-def _is_accepted(call: str, world: dict[str, Any]) -> bool:
-    values = {name: eval(first, world) for name, (first, _) in VALUES.items() if name in call}
+@functools.cache
+def _scratch_world() -> dict[str, Any]:
+    exec(compile(WORLD, "<string>", "exec", dont_inherit=True), world := dict[str, Any]())
+    return world
+
+
+def _is_accepted(call: str, which: int = 0) -> bool:
+    """With the first or the second of each global's values."""
+    world = _scratch_world()
+    values = {name: eval(both[which], world) for name, both in VALUES.items() if name in call}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         try:
@@ -180,15 +195,24 @@ def _is_accepted(call: str, world: dict[str, Any]) -> bool:
     return True
 
 
-_SCRATCH: dict[str, Any] = {}
-
-
 def call_of(entry: str, source: random.Random, *, may_raise: bool) -> str:
-    if not _SCRATCH:
-        exec(compile(WORLD, "<string>", "exec", dont_inherit=True), _SCRATCH)
     calls = (_call(entry, source) for _ in range(_TRIES * (1 if may_raise else 10)))
-    accepted = (call for call in calls if may_raise or _is_accepted(call, _SCRATCH))
+    accepted = (call for call in calls if may_raise or _is_accepted(call))
     return next(accepted, None) or _call(entry, source)
+
+
+def pairs() -> Iterator[tuple[list[str], str]]:
+    """Every operator between a value of the graph and each other value, and how to set that one.
+
+    Chance hardly ever draws one such pair, as a tensor and a member of an `IntEnum` at `==`.
+    """
+    others = [(name, which) for name in VALUES for which in (0, 1)] + [(made, 0) for made in MADE]
+    forms = [form for form in SYNTAX if len(re.findall(r"\bA\b", form)) == 2]
+    for form, own, (other, which) in itertools.product(forms, _OF_THE_GRAPH, others):
+        orders = ((own, other), (other, own))
+        calls = [re.sub(r"\bA\b", "(%s)", form.replace("%", "%%")) % order for order in orders]
+        if accepted := [call for call in calls if _is_accepted(call, which)]:
+            yield accepted, f"{other} = {VALUES[other][1]}" if which else "pass"
 
 
 def function_with(calls: list[str], source: random.Random) -> tuple[str, list[str]]:
