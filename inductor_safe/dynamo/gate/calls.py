@@ -19,7 +19,6 @@ from inductor_safe.compat.dynamo import (
     CatchErrorsWrapper,
     InstructionTranslatorBase,
     PolyfilledFunctionVariable,
-    SkipFunctionVariable,
     SuperVariable,
     UserFunctionVariable,
     trace_rules,
@@ -210,8 +209,7 @@ def _gate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rule = None if is_in_program(current_translator()) else FAITHFUL_IN_LIBRARIES.get(name)
     if rule and rule(operands, kwargs):
         return None
-    is_refused_anyway = type(function.realize()) is SkipFunctionVariable
-    return None if is_refused_anyway else _refuse(callee, name, operands)
+    return _refuse(callee, name, operands)
 
 
 def _gate_call(translator: Any, function: Any, args: Any, kwargs: Any) -> bool | None:

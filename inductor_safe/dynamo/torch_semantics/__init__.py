@@ -12,4 +12,5 @@ from inductor_safe.dynamo.torch_semantics import (  # noqa: F401
     replay,
     rewrites,
     tensor_objects,
+    warning_calls,
 )
