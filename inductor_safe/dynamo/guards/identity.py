@@ -14,6 +14,7 @@ from inductor_safe.compat.dynamo import (
     AttrSource,
     BuiltinVariable,
     ConstantVariable,
+    GetAttrVariable,
     GetItemSource,
     HashableTracker,
     InstructionTranslatorBase,
@@ -136,8 +137,19 @@ def attributes_as_dicts(wrap: Any) -> Any:
     return wrap(step)(options, vars(options), torch.ones(2))
 
 
+def _refuse_unread(*operands: Any) -> None:
+    """Dynamo puts off an attribute that it has no model of, and takes it for a new object."""
+    for unread in (operand for operand in operands if type(operand) is GetAttrVariable):
+        of_class = getattr(type_of(unread.obj), unread.name, None)
+        if not (callable(of_class) or callable(value_at(unread.source))):
+            leave_to_python(f"`is` with the attribute `{unread.name}`")
+
+
 def _guard_comparison(translator: Any) -> None:
-    if next_opname(translator) == "IS_OP" and not is_in_torch(translator):
+    name = next_opname(translator)
+    if name == "IS_OP" or name.endswith("_NONE"):
+        _refuse_unread(*translator.stack[-2 if name == "IS_OP" else -1 :])
+    if name == "IS_OP" and not is_in_torch(translator):
         if (is_same := _are_one_value(*translator.stack[-2:])) is not None:
             translator.stack[-2:] = map(ConstantVariable.create, (is_same, True))
         _guard_identity(*translator.stack[-2:])
@@ -145,6 +157,7 @@ def _guard_comparison(translator: Any) -> None:
 
 def _guard_call(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     if builtin.fn in (operator.is_, operator.is_not) and len(args) == 2:
+        _refuse_unread(*args)
         if (is_same := _are_one_value(*args)) is not None:
             return ConstantVariable.create(builtin.fn(is_same, True))
         _guard_identity(*args)

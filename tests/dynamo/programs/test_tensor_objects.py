@@ -1,5 +1,8 @@
 """A tensor's class, constructor, strides and `data` attribute, as Python code sees them."""
 
+import operator
+
+import pytest
 import torch
 
 from tests.dynamo.programs.harness import scenario
@@ -62,3 +65,20 @@ def test_data_can_be_assigned_in_inference_mode(wrap):
     with torch.inference_mode():
         state = torch.randn(9)
         return wrap(decay)(state, torch.randn(9)), state
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@scenario()
+def test_identity_of_attributes_that_dynamo_leaves_unread(wrap):
+    def asks_twice(x):
+        doubled = x * 2
+        is_missing = doubled.grad is None
+        return doubled + is_missing + (10 if doubled[:1].grad is not None else 20)
+
+    functions = (
+        asks_twice,
+        lambda x: x + 1 if (x * 2).grad is None else x - 1,
+        lambda x: x + operator.is_((x * 2).grad, None),
+        lambda x: x + ((row for row in x).gi_running is False),
+    )
+    return [wrap(function)(torch.ones(2, requires_grad=True)) for function in functions]
