@@ -237,8 +237,8 @@ def _convert(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
         report_fallback(converter, because(Cause.COMPILE_FAILED, detail), now.crash)
         return ConvertFrameReturn()
     if count_dispatch_modes() and is_ours(converter) and not converted.guarded_code:
-        # Dynamo would skip the function outside the mode too, which only a recomputation needs.
-        converted.apply_to_code &= is_in_checkpoint()
+        # Only a recomputation needs the function to be skipped outside the mode too.
+        converted.apply_to_code = is_in_checkpoint()
     for limit in {met.source: met for met in reversed(now.limits)}.values():  # one for each line
         # `torch.compiler.reset` forgets this, as it forgets the compiled code.
         told = code_context.get_context(frame.f_code).setdefault("inductor_safe_limits", set())
