@@ -15,7 +15,7 @@ struct InFloats {
   using Out = Result;
   using Right = Packed;
   static constexpr int terms_in_word = 1;
-  static constexpr bool may_be_unfused = true, has_doubts = true;
+  static constexpr bool may_be_unfused = true, has_doubts = true, swaps_words = false;
   using Multiplier = InFloats<float>;
 
   static SAFE_INLINE void add(Floats& sum, const float* left, Floats right) {

@@ -15,7 +15,7 @@ struct InPairs {
   using Out = BFloat16;
   using Right = BFloat16;
   static constexpr int terms_in_word = 2;
-  static constexpr bool may_be_unfused = false, has_doubts = true;
+  static constexpr bool may_be_unfused = false, has_doubts = true, swaps_words = false;
   using Multiplier = InPairs;
 
   static SAFE_INLINE void add(Floats& sum, const float* left, Floats right) {

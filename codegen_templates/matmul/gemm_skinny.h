@@ -67,7 +67,7 @@ class Skinny {
       }
       transpose(square);
 #pragma GCC unroll 16
-      for (int n = 0; n < lanes; ++n) add(k + n, n % L, square[n]);
+      for (int n = 0; n < lanes; ++n) add(k + n, n % L, square[n ^ How::swaps_words]);
     }
     for (; k < end; k += L) {
 #pragma GCC unroll 4
@@ -80,7 +80,7 @@ class Skinny {
   SAFE_INLINE Floats across(int64_t k) const {
     Word terms[lanes];
 #pragma GCC unroll 1
-    for (int c = 0; c < lanes; ++c) __builtin_memcpy(terms + c, columns_[c] + k, sizeof(Word));
+    for (int c = 0; c < lanes; ++c) __builtin_memcpy(terms + c, columns_[c] + (k ^ How::swaps_words), sizeof(Word));
     return load<lanes>(terms, Full<lanes>{});
   }
 

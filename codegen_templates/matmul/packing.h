@@ -11,7 +11,8 @@ namespace safe::tuned::matmul {
 constexpr int panel_width = 2 * lanes;
 
 // Writes `count` lines, whose terms lie side by side, as the lanes of `terms` vectors.
-template <class T>
+// With `Swap`, term k takes the place of term k ^ 1, and `terms` is even.
+template <class T, bool Swap = false>
 SAFE_INLINE void pack_by_turning(const T* from, int64_t line, int64_t count, int64_t terms,
                                  float* to, int64_t pitch) {
   const T* lines[lanes];  // a line past the end repeats the last, and is never stored
@@ -24,36 +25,37 @@ SAFE_INLINE void pack_by_turning(const T* from, int64_t line, int64_t count, int
     for (int i = 0; i < lanes; ++i) block[i] = load<lanes>(lines[i] + k, Full<lanes>{});
     transpose(block);
 #pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i) write_vector(to + (k + i) * pitch, block[i]);
+    for (int i = 0; i < lanes; ++i) write_vector(to + (k + i) * pitch, block[i ^ Swap]);
   }
   for (; k < terms; ++k) {
-    for (int i = 0; i < lanes; ++i) to[k * pitch + i] = scalar_at(lines[i] + k);
+    for (int i = 0; i < lanes; ++i) to[k * pitch + i] = scalar_at(lines[i] + (k ^ Swap));
   }
 }
 
 // Packs `columns` columns into panels that follow one another.
-template <class T, int Width = panel_width>
+template <class T, int Width = panel_width, bool Swap = false>
 [[gnu::noinline]] void pack(const T* from, const Operand steps, int64_t columns, int64_t terms,
                             float* panels) {
   const auto place = [&](int64_t column)
                          SAFE_LAMBDA { return panels + column / Width * Width * terms + column % Width; };
   if (steps.term == 1 && steps.line != 1) {
     for (int64_t j = 0; j < columns; j += lanes)
-      pack_by_turning(from + j * steps.line, steps.line, columns - j, terms, place(j), Width);
+      pack_by_turning<T, Swap>(from + j * steps.line, steps.line, columns - j, terms, place(j), Width);
     return;
   }
   constexpr int64_t terms_ahead = 12;
   const int64_t whole = steps.line == 1 ? columns / Width * Width : 0;
   for (int64_t k = 0; k < terms; ++k, from += steps.term) {
+    const int64_t start = (k ^ Swap) * Width;
     for (int64_t j = 0; j < whole; j += Width) {
 #pragma GCC unroll 2
       for (int at = 0; at < Width; at += lanes) {
         if (at % 16 == 0) __builtin_prefetch(from + j + at + terms_ahead * steps.term);
-        write_vector(panels + j * terms + k * Width + at, load<lanes>(from + j + at, Full<lanes>{}));
+        write_vector(panels + j * terms + start + at, load<lanes>(from + j + at, Full<lanes>{}));
       }
     }
     for (int64_t j = whole; j < columns; j += lanes)
-      write_vector(place(j) + k * Width, load_spaced(from + j * steps.line, steps.line, columns - j));
+      write_vector(place(j) + start, load_spaced(from + j * steps.line, steps.line, columns - j));
   }
 }
 

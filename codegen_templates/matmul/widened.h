@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/gemm_bf16_dot.h"
+#include "matmul/gemm_swapped.h"
 #include "matmul/gemv_axpy.h"
 #include "matmul/gemv_dot.h"
 
@@ -20,6 +21,21 @@ int gemm_transposed(const int64_t* plan, const Call* call) {
 template <class T>
 int gemm_bf16_dot_transposed(const int64_t* plan, const Call* call) {
   return matmul::run_gemm<matmul::InPairs<WholeFloat>>(plan, call, true);
+}
+
+template <class T>
+int gemm_swapped(const int64_t* plan, const Call* call) {
+  return matmul::run_gemm<matmul::InSwappedFloats<T, T, WholeFloat>>(plan, call, false);
+}
+
+template <class T>
+int gemm_swapped_transposed(const int64_t* plan, const Call* call) {
+  return matmul::run_gemm<matmul::InSwappedFloats<WholeFloat, T, T>>(plan, call, true);
+}
+
+template <class T>
+int gemm_swapped_skinny(const int64_t* plan, const Call* call) {
+  return matmul::run_skinny<matmul::InSwappedFloats<T, T, WholeFloat>>(plan, call);
 }
 
 template <class T>

@@ -29,6 +29,7 @@ class Microkernel:
     unit: Unit = "terms"
     packer: str | None = None  # the function that packs frozen weights for it
     entry: str | None = None  # if it is not `name`
+    needless_with: str | None = None  # an instruction set that has a faster kernel for its orders
 
     @property
     def function(self) -> str:
@@ -38,7 +39,8 @@ class Microkernel:
         if environment.is_arm() and dtype != torch.float32:  # 16 bits have not been run there
             return False
         offered = environment.instruction_sets()
-        return dtype in self.dtypes and not offered.isdisjoint(self.instruction_sets)
+        can_run = dtype in self.dtypes and not offered.isdisjoint(self.instruction_sets)
+        return can_run and self.needless_with not in offered
 
 
 def _is_wide(shape: Any, order: Order) -> bool:
@@ -115,12 +117,21 @@ def _frozen(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
     return lambda problem, order: problem.can_pack and test(problem.shape, order)
 
 
+def _swapping(family: str, entry: str, applies: Callable[[Any, Order], bool]) -> Microkernel:
+    """oneDNN imitates the instruction for bfloat16 pairs only with AVX-512."""
+    name, header = (entry, _SWAPPED) if family == "matmul" else (f"{family}_{entry}", _WIDENED)
+    return Microkernel(
+        name, family, header, _BFLOAT16, ("avx512",), applies, "swapped terms",
+        entry=entry, needless_with="avx512_bf16",
+    )  # fmt: skip
+
+
 _X86, _ANY, _BF16 = ("avx2",), ("avx2", "neon"), ("avx512_bf16",)
 _FLOAT32, _BFLOAT16 = (torch.float32,), (torch.bfloat16,)
 _GEMM, _PAIRS = "matmul/gemm.h", "matmul/gemm_bf16_dot.h"
 _DOT, _AXPY, _TALL = "matmul/gemv_dot.h", "matmul/gemv_axpy.h", "matmul/gemm_packed_14x32.h"
 _SKINNY, _WIDENED, _INTEGERS = "matmul/gemm_skinny.h", "matmul/widened.h", "matmul/gemm_int8.h"
-_INT8, _VNNI = (torch.int8,), ("avx512_vnni",)
+_INT8, _VNNI, _SWAPPED = (torch.int8,), ("avx512_vnni",), "matmul/gemm_swapped.h"
 
 MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm", "matmul", _GEMM, FLOATS, _ANY, _as_given(_is_wide)),
@@ -131,6 +142,9 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("gemm_bf16_dot_transposed", "matmul", _PAIRS, _BFLOAT16, _BF16, _turned(_adds_pairs), "pairs"),
     Microkernel("gemm_bf16_dot_packed", "matmul", _PAIRS, _BFLOAT16, _BF16, _frozen(_adds_pairs), "pairs", "pack_pairs", "gemm_bf16_dot"),
     Microkernel("gemm_bf16_dot_skinny", "matmul", _PAIRS, _BFLOAT16, _BF16, _as_given(_adds_skinny_pairs), "pairs"),
+    _swapping("matmul", "gemm_swapped", _as_given(_adds_pairs)),
+    _swapping("matmul", "gemm_swapped_transposed", _turned(_adds_pairs)),
+    _swapping("matmul", "gemm_swapped_skinny", _as_given(_adds_skinny_pairs)),
     Microkernel("gemm_skinny", "matmul", _SKINNY, FLOATS, _X86, _as_given(_is_skinny_chain)),
     Microkernel("gemm_skinny_lanes", "matmul", _SKINNY, FLOATS, _X86, _as_given(_is_skinny_dot), "lanes", entry="gemm_skinny"),
     Microkernel("gemv_dot", "matmul", _DOT, FLOATS, _X86, _as_given(_is_dot), "lanes"),
@@ -140,6 +154,9 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     Microkernel("widened_gemm", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_wide), entry="gemm"),
     Microkernel("widened_gemm_transposed", "widened", _WIDENED, FLOATS, _X86, _turned(_is_wide), entry="gemm_transposed"),
     Microkernel("widened_gemm_bf16_dot_transposed", "widened", _WIDENED, _BFLOAT16, _BF16, _turned(_adds_pairs), "pairs", entry="gemm_bf16_dot_transposed"),
+    _swapping("widened", "gemm_swapped", _as_given(_adds_pairs)),
+    _swapping("widened", "gemm_swapped_transposed", _turned(_adds_pairs)),
+    _swapping("widened", "gemm_swapped_skinny", _as_given(_adds_skinny_pairs)),
     Microkernel("widened_gemm_skinny", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_skinny_chain), entry="gemm_skinny"),
     Microkernel("widened_gemm_skinny_lanes", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_skinny_dot), "lanes", entry="gemm_skinny"),
     Microkernel("widened_gemv_dot", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_dot), "lanes", entry="gemv_dot"),

@@ -140,8 +140,14 @@ def test_chains_with_fma():
     assert check_fused_chains() == offered - {"gemm_skinny_lanes"}
 
 
-@pytest.mark.skipif(not MICROKERNELS["gemm_bf16_dot"].takes(torch.bfloat16), reason="no such CPU")
-def test_the_instruction_for_pairs_adds_the_second_term_first():
+@pytest.mark.parametrize(
+    ("name", "variants"),
+    [("gemm_bf16_dot", ("transposed", "packed")), ("gemm_swapped", ("transposed", "skinny"))],
+)
+def test_kernels_for_pairs_add_the_second_term_first(name, variants):
+    if not MICROKERNELS[name].takes(torch.bfloat16):
+        pytest.skip("it is for another CPU")
+
     def reference(_, left, right, bias):
         terms = (left.float().t()[:, :, None] * right.float()[:, None]).unbind()
         swapped = [terms[k ^ 1] for k in range(len(terms))]
@@ -149,10 +155,10 @@ def test_the_instruction_for_pairs_adds_the_second_term_first():
 
     order = Order(Blocking(128), bias="start", swaps_pairs=True)
     names = check_each_microkernel(torch.bfloat16, order, reference, terms=202, kind="spiky")
-    assert names >= {"gemm_bf16_dot", "gemm_bf16_dot_transposed", "gemm_bf16_dot_packed"}
+    assert names >= {name, *(f"{name}_{variant}" for variant in variants)}
     for blocking, terms in ((Blocking(101), 202), (Blocking(), 203)):  # a pair would be split
         problem = linear(torch.bfloat16, terms=terms)
-        assert not MICROKERNELS["gemm_bf16_dot"].applies(problem, replace(order, blocking=blocking))
+        assert not MICROKERNELS[name].applies(problem, replace(order, blocking=blocking))
 
 
 def check_convolutions():

@@ -1,6 +1,7 @@
 """Products with int8 and int4 weights."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,15 +10,18 @@ import torch.nn.functional as F
 from inductor_safe.kernels.family import Stage
 from inductor_safe.kernels.matmul.int4 import Int4MatMul, Int4Order
 from inductor_safe.kernels.matmul.quantized import Int8MatMul, WidenedMatMul
-from inductor_safe.kernels.orders.order import Order
+from inductor_safe.kernels.orders.order import Blocking, Order
 from inductor_safe.kernels.registry import microkernels
 from inductor_safe.kernels.sums import Rectangle
+from inductor_safe.tensors.bits import same_bits
 from tests.kernels.planting import is_confirmed, needs_avx2, plant_eager, problem_of, run
 from tests.kernels.test_admission import DTYPES, LANES, RIVALS, SAME_IN_16_BITS
 from tests.kernels.test_sites import ENGINES, check, compiled
 from tests.tuning import counting_calls, never_wait
 
 pytestmark = needs_avx2
+
+SWAPPING = [x for x in microkernels("widened", torch.bfloat16) if x.unit == "swapped terms"]
 
 
 def int8(*sizes):
@@ -59,6 +63,22 @@ def test_another_order_is_refused_with_widened_weights(monkeypatch, dtype):
             plant_eager(monkeypatch, WidenedMatMul, lambda _, stages=stages: stages)
             is_same = dtype.itemsize == 2 and name in SAME_IN_16_BITS
             assert is_confirmed(problem, LANES, ours) == is_same, (name, region)
+
+
+@pytest.mark.skipif(not SWAPPING, reason="they are for AVX-512 without bfloat16 instructions")
+def test_widened_weights_change_places_within_pairs_too():
+    order = Order(Blocking(128), bias="end", swaps_pairs=True)
+    x, bias = torch.ones(5, 202).bfloat16(), torch.ones(37).bfloat16()
+    for weights in (int8(37, 202).t(), int8(202, 37)):
+        problem = problem_of(WidenedMatMul, x, weights, bias)
+        given = next(problem.probes(0))
+        expected = run(problem, given, Stage("widened_gemm", order))
+        in_turn = run(problem, given, Stage("widened_gemm", replace(order, swaps_pairs=False)))
+        assert not same_bits(expected, in_turn)
+        kernels = [kernel for kernel in SWAPPING if kernel.applies(problem, order)]
+        assert len(kernels) >= 2
+        for kernel in kernels:
+            assert same_bits(run(problem, given, Stage(kernel.name, order)), expected), kernel.name
 
 
 @ENGINES

@@ -196,7 +196,7 @@ class MatMul(SumsOfProducts):
     def edge_kernel(self, region: Rectangle, order: Order) -> Microkernel | None:
         kernels = microkernels(self.family, self.first.dtype)
         offered = {kernel.name.removeprefix(f"{self.family}_"): kernel for kernel in kernels}
-        for name in ("gemv_dot", "gemm_bf16_dot"):
+        for name in ("gemv_dot", "gemm_bf16_dot", "gemm_swapped"):
             if name in offered and offered[name].applies(self, order):
                 return offered[name]
         return offered["gemm"]

@@ -10,7 +10,8 @@ from inductor_safe.kernels.orders.order import Order
 from inductor_safe.kernels.plans import encode
 
 # What a microkernel adds at a time: a term, two or four side by side, or a lane's whole sum.
-Unit = Literal["terms", "pairs", "quads", "lanes"]
+# "swapped terms" have already changed places within each pair.
+Unit = Literal["terms", "swapped terms", "pairs", "quads", "lanes"]
 
 
 @dataclass
@@ -76,7 +77,7 @@ class _StepWriter:
             self._start(with_bias)
             self._chain(first // 2, 1, length // 2, order.fused)
             return
-        if order.swaps_pairs:
+        if order.swaps_pairs and self.unit != "swapped terms":
             self._start(with_bias)
             for at in range(first, first + length, 2):
                 count = min(2, first + length - at)
