@@ -1,10 +1,11 @@
-// GEMMs for an order that adds the second term of each pair first, with plain FMAs.
+// Products for an order that adds the second term of each pair first, with plain FMAs.
 //
 // oneDNN keeps the order of the instruction in gemm_bf16_dot.h on CPUs that lack it. Here the terms
 // change places as the operands are copied, so the tiles add one plain chain at float32's speed.
 #pragma once
 
 #include "matmul/gemm_skinny.h"
+#include "matmul/gemv_dot.h"
 
 namespace safe::tuned::matmul {
 
@@ -43,6 +44,12 @@ int gemm_swapped_transposed(const int64_t* plan, const Call* call) {
 template <class T>
 int gemm_swapped_skinny(const int64_t* plan, const Call* call) {
   return run_skinny<InSwappedFloats<T>>(plan, call);
+}
+
+// oneDNN sums a row in lanes if a thread gets no other whole row with it, or only a part of it.
+template <class T>
+int gemv_swapped(const int64_t* plan, const Call* call) {
+  return gemv_dot<T, false, T, true>(plan, call);
 }
 
 }  // namespace safe::tuned::matmul

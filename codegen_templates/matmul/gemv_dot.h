@@ -63,7 +63,43 @@ auto lane_summer(int64_t count) {
   return count >= 8 ? sum_lanes_by<Fused, lesser(lanes, 8), 1, T> : sum_lanes_by<Fused, 4, 1, T>;
 }
 
-template <class T, class Right>
+// The first or the second term of each of `lanes` pairs. It needs AVX-512.
+template <class T>
+SAFE_INLINE Floats of_each_pair(const T* terms, int which) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto pairs = read_vector<Words<Floats>>(terms);
+    return (Floats)(which ? pairs & 0xffff0000 : pairs << 16);
+  } else {
+    auto low = load<lanes>(terms, Full<lanes>{});
+    const auto places = iota<Words<Floats>>() * 2 + which;
+    asm("vpermt2ps %2, %1, %0" : "+v"(low) : "v"(places), "v"(load<lanes>(terms + lanes, Full<lanes>{})));
+    return low;
+  }
+}
+
+// Pair p of the terms goes to lane p modulo `lanes`, its second term first.
+template <class T>
+[[gnu::noinline]] void sum_pairs(const Lanes& plan, const float* left, const T* const* columns,
+                                 float* lane_sums) {
+  constexpr int at_once = lesser(8, lanes);
+  for (int first = 0; first < lanes; first += at_once, lane_sums += at_once * most_lanes) {
+    Floats sums[at_once];
+#pragma GCC unroll 8
+    for (int c = 0; c < at_once; ++c) sums[c] = read_vector<Floats>(lane_sums + c * most_lanes);
+    for (int64_t k = 0; k < plan.rounds * 2 * lanes; k += 2 * lanes) {
+      const Floats firsts = of_each_pair(left + k, 0), seconds = of_each_pair(left + k, 1);
+#pragma GCC unroll 8
+      for (int c = 0; c < at_once; ++c) {
+        accumulate<true>(sums[c], seconds, of_each_pair(columns[first + c] + k, 1));
+        accumulate<true>(sums[c], firsts, of_each_pair(columns[first + c] + k, 0));
+      }
+    }
+#pragma GCC unroll 8
+    for (int c = 0; c < at_once; ++c) write_vector(lane_sums + c * most_lanes, sums[c]);
+  }
+}
+
+template <class T, class Right, bool InPairs>
 class Dots {
  public:
   Dots(const CutProduct<T, T, Right>& job, Member& member)
@@ -127,8 +163,12 @@ class Dots {
       first[0] = sums[c];  // the terms before the first round go to lane 0
       write_vector(lane_sums + c * most_lanes, first);
     }
-    const auto sum_lanes = (plan.fused ? lane_summer<true, Right> : lane_summer<false, Right>)(plan.count);
-    sum_lanes(plan, left, columns, job_.right_steps.line, lane_sums);
+    if constexpr (InPairs) {
+      sum_pairs(plan, left, columns, lane_sums);
+    } else {
+      const auto sum_lanes = (plan.fused ? lane_summer<true, Right> : lane_summer<false, Right>)(plan.count);
+      sum_lanes(plan, left, columns, job_.right_steps.line, lane_sums);
+    }
     // Turned in place, square by square, so that a vector holds one lane of every column.
     for (int64_t lane = 0; lane < plan.count; lane += lanes) {
       Floats block[lanes];
@@ -161,11 +201,11 @@ class Dots {
   int64_t copied_ = -1;  // the matrix whose rows are in the workspace
 };
 
-template <class T, bool Turned = false, class Right = T>
+template <class T, bool Turned = false, class Right = T, bool InPairs = false>
 int gemv_dot(const int64_t* plan, const Call* call) {
   CutProduct<T, T, Right> job(plan, *call, Turned);
   job.cut(1, job.long_parts());
-  return run_parts<Dots<T, Right>>(job, *call);
+  return run_parts<Dots<T, Right, InPairs>>(job, *call);
 }
 
 template <class T>

@@ -49,6 +49,11 @@ int gemv_dot(const int64_t* plan, const Call* call) {
 }
 
 template <class T>
+int gemv_swapped(const int64_t* plan, const Call* call) {
+  return matmul::gemv_dot<T, false, WholeFloat, true>(plan, call);
+}
+
+template <class T>
 int gemv_axpy(const int64_t* plan, const Call* call) {
   return matmul::gemv_axpy<T, false, WholeFloat>(plan, call);
 }

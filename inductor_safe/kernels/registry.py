@@ -49,13 +49,21 @@ def _is_wide(shape: Any, order: Order) -> bool:
 
 def _adds_pairs(shape: Any, order: Order) -> bool:
     is_even = all(length % 2 == 0 for share in order.blocks(shape.terms) for length in share)
-    return order.swaps_pairs and order.fused and is_even
+    return order.swaps_pairs and order.lanes == 1 and order.fused and is_even
+
+
+def _sums_in_lanes(shape: Any, order: Order) -> bool:
+    in_lanes = order.lanes >= 4 and order.blocks(shape.terms) == [(shape.terms,)]
+    fits = in_lanes and order.bias != "start" and order.head <= shape.terms
+    return fits and shape.right.term == 1
 
 
 def _is_dot(shape: Any, order: Order) -> bool:
-    in_lanes = order.lanes >= 4 and order.blocks(shape.terms) == [(shape.terms,)]
-    fits = in_lanes and order.bias != "start" and order.head <= shape.terms
-    return fits and shape.rows <= 4 and shape.right.term == 1
+    return _sums_in_lanes(shape, order) and shape.rows <= 4 and not order.swaps_pairs
+
+
+def _has_pairs_in_lanes(shape: Any, order: Order) -> bool:
+    return _sums_in_lanes(shape, order) and order.swaps_pairs and order.fused and order.lanes == 16
 
 
 def _is_axpy(shape: Any, order: Order) -> bool:
@@ -117,11 +125,13 @@ def _frozen(test: Callable[[Any, Order], bool]) -> Callable[[Any, Order], bool]:
     return lambda problem, order: problem.can_pack and test(problem.shape, order)
 
 
-def _swapping(family: str, entry: str, applies: Callable[[Any, Order], bool]) -> Microkernel:
+def _swapping(
+    family: str, entry: str, applies: Callable[[Any, Order], bool], unit: Unit = "swapped terms"
+) -> Microkernel:
     """oneDNN imitates the instruction for bfloat16 pairs only with AVX-512."""
     name, header = (entry, _SWAPPED) if family == "matmul" else (f"{family}_{entry}", _WIDENED)
     return Microkernel(
-        name, family, header, _BFLOAT16, ("avx512",), applies, "swapped terms",
+        name, family, header, _BFLOAT16, ("avx512",), applies, unit,
         entry=entry, needless_with="avx512_bf16",
     )  # fmt: skip
 
@@ -145,6 +155,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     _swapping("matmul", "gemm_swapped", _as_given(_adds_pairs)),
     _swapping("matmul", "gemm_swapped_transposed", _turned(_adds_pairs)),
     _swapping("matmul", "gemm_swapped_skinny", _as_given(_adds_skinny_pairs)),
+    _swapping("matmul", "gemv_swapped", _as_given(_has_pairs_in_lanes), "lanes"),
     Microkernel("gemm_skinny", "matmul", _SKINNY, FLOATS, _X86, _as_given(_is_skinny_chain)),
     Microkernel("gemm_skinny_lanes", "matmul", _SKINNY, FLOATS, _X86, _as_given(_is_skinny_dot), "lanes", entry="gemm_skinny"),
     Microkernel("gemv_dot", "matmul", _DOT, FLOATS, _X86, _as_given(_is_dot), "lanes"),
@@ -157,6 +168,7 @@ MICROKERNELS = {kernel.name: kernel for kernel in (
     _swapping("widened", "gemm_swapped", _as_given(_adds_pairs)),
     _swapping("widened", "gemm_swapped_transposed", _turned(_adds_pairs)),
     _swapping("widened", "gemm_swapped_skinny", _as_given(_adds_skinny_pairs)),
+    _swapping("widened", "gemv_swapped", _as_given(_has_pairs_in_lanes), "lanes"),
     Microkernel("widened_gemm_skinny", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_skinny_chain), entry="gemm_skinny"),
     Microkernel("widened_gemm_skinny_lanes", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_skinny_dot), "lanes", entry="gemm_skinny"),
     Microkernel("widened_gemv_dot", "widened", _WIDENED, FLOATS, _X86, _as_given(_is_dot), "lanes", entry="gemv_dot"),

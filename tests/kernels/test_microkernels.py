@@ -19,7 +19,7 @@ from inductor_safe.kernels.orders.order import Blocking, Order
 from inductor_safe.kernels.registry import MICROKERNELS, Microkernel, microkernels
 from inductor_safe.tensors.bits import same_bits
 from tests.fusing import threads
-from tests.kernels.planting import TERMS, linear, needs_avx2, problem_of, run
+from tests.kernels.planting import TERMS, linear, needs_avx2, plant_eager, problem_of, run
 from tests.kernels.test_sparse_convolutions import check_sparse_convolutions
 from tests.kernels.test_transposed_convolutions import check_transposed_convolutions
 from tests.test_docs import ROOT, blocks
@@ -159,6 +159,40 @@ def test_kernels_for_pairs_add_the_second_term_first(name, variants):
     for blocking, terms in ((Blocking(101), 202), (Blocking(), 203)):  # a pair would be split
         problem = linear(torch.bfloat16, terms=terms)
         assert not MICROKERNELS[name].applies(problem, replace(order, blocking=blocking))
+
+
+PAIRS_IN_LANES = Order(
+    lanes=16, fold=(3, 0, 1, 2), tail="lanes", bias="first block", swaps_pairs=True
+)
+
+
+@needs_avx2
+@pytest.mark.parametrize("terms", [192, 203])
+def test_lanes_that_take_whole_pairs(terms):
+    def reference(_, left, right, bias):
+        products = (left.float().t()[:, :, None] * right.float()[:, None]).unbind()
+        turns = sorted(range(terms), key=lambda k: k ^ 1)
+        lanes = [chain([products[k] for k in turns if k // 2 % 16 == lane]) for lane in range(16)]
+        a, b, c, d, e, f, g, h = map(operator.add, lanes[:8], lanes[8:])
+        return ((((a + b) + (c + d)) + ((e + f) + (g + h))) + bias.float()).bfloat16()
+
+    names = check_each_microkernel(torch.bfloat16, PAIRS_IN_LANES, reference, terms, "spiky")
+    assert "gemv_axpy" in names
+    assert ("gemv_swapped" in names) == MICROKERNELS["gemv_swapped"].takes(torch.bfloat16)
+
+
+@needs_avx2
+@pytest.mark.parametrize("rows", [5, 33])
+def test_a_row_that_two_threads_share_keeps_its_own_order(monkeypatch, rows):
+    in_a_chain = Order(bias="end", swaps_pairs=True)
+    stages = (Stage("gemm", in_a_chain), Stage("gemm", PAIRS_IN_LANES, (rows // 2, 1, 0, 37)))
+    with threads(2):
+        plant_eager(monkeypatch, MatMul, lambda _: stages)
+        trial = linear(torch.bfloat16, rows, terms=202).trial([])
+        order = trial.identify()
+        assert trial.confirm(MICROKERNELS["gemm"], order, mend=False) is None
+        _, edge = trial.confirm(MICROKERNELS["gemm"], order, mend=True).stages
+    assert (edge.order, edge.region) == (PAIRS_IN_LANES, stages[1].region)
 
 
 def check_convolutions():

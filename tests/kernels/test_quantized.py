@@ -16,12 +16,13 @@ from inductor_safe.kernels.sums import Rectangle
 from inductor_safe.tensors.bits import same_bits
 from tests.kernels.planting import is_confirmed, needs_avx2, plant_eager, problem_of, run
 from tests.kernels.test_admission import DTYPES, LANES, RIVALS, SAME_IN_16_BITS
+from tests.kernels.test_microkernels import PAIRS_IN_LANES
 from tests.kernels.test_sites import ENGINES, check, compiled
 from tests.tuning import counting_calls, never_wait
 
 pytestmark = needs_avx2
 
-SWAPPING = [x for x in microkernels("widened", torch.bfloat16) if x.unit == "swapped terms"]
+SWAPPING = [x for x in microkernels("widened", torch.bfloat16) if "swapped" in x.name]
 
 
 def int8(*sizes):
@@ -67,18 +68,19 @@ def test_another_order_is_refused_with_widened_weights(monkeypatch, dtype):
 
 @pytest.mark.skipif(not SWAPPING, reason="they are for AVX-512 without bfloat16 instructions")
 def test_widened_weights_change_places_within_pairs_too():
-    order = Order(Blocking(128), bias="end", swaps_pairs=True)
+    orders = (Order(Blocking(128), bias="end", swaps_pairs=True), PAIRS_IN_LANES)
+    names = set()
     x, bias = torch.ones(5, 202).bfloat16(), torch.ones(37).bfloat16()
-    for weights in (int8(37, 202).t(), int8(202, 37)):
+    for weights, order in itertools.product((int8(37, 202).t(), int8(202, 37)), orders):
         problem = problem_of(WidenedMatMul, x, weights, bias)
         given = next(problem.probes(0))
         expected = run(problem, given, Stage("widened_gemm", order))
         in_turn = run(problem, given, Stage("widened_gemm", replace(order, swaps_pairs=False)))
         assert not same_bits(expected, in_turn)
-        kernels = [kernel for kernel in SWAPPING if kernel.applies(problem, order)]
-        assert len(kernels) >= 2
-        for kernel in kernels:
-            assert same_bits(run(problem, given, Stage(kernel.name, order)), expected), kernel.name
+        for name in (kernel.name for kernel in SWAPPING if kernel.applies(problem, order)):
+            assert same_bits(run(problem, given, Stage(name, order)), expected), name
+            names.add(name)
+    assert len(names) == len(SWAPPING)
 
 
 @ENGINES

@@ -115,6 +115,13 @@ class MatMul(SumsOfProducts):
     def fewest_lines(self) -> int:
         return min(self.rows, self.columns, order_probes.SIGNED_LINES)
 
+    @property
+    def witness(self) -> Rectangle:
+        """In bfloat16, a row that oneDNN cuts between two threads has an order of its own."""
+        corner, share = super().witness, self.batch * self.rows // self.settings.threads
+        is_cut = self.first.dtype == torch.bfloat16 and share < corner.rows
+        return corner._replace(rows=max(share, 1)) if is_cut else corner
+
     def obstacle(self) -> str | None:
         left, right, bias = self.first, self.second, self.operands[2]
         if self.terms < (_FEWEST_16_BIT_TERMS if left.dtype.itemsize == 2 else 2):
@@ -196,7 +203,7 @@ class MatMul(SumsOfProducts):
     def edge_kernel(self, region: Rectangle, order: Order) -> Microkernel | None:
         kernels = microkernels(self.family, self.first.dtype)
         offered = {kernel.name.removeprefix(f"{self.family}_"): kernel for kernel in kernels}
-        for name in ("gemv_dot", "gemm_bf16_dot", "gemm_swapped"):
+        for name in ("gemv_dot", "gemv_swapped", "gemm_bf16_dot", "gemm_swapped"):
             if name in offered and offered[name].applies(self, order):
                 return offered[name]
         return offered["gemm"]

@@ -10,6 +10,11 @@ from inductor_safe.kernels.orders.order import ONE_BLOCK, Blocking, Order
 from inductor_safe.kernels.orders.steps import halving
 
 _LONGEST_BLOCK = 1024
+# oneDNN's bfloat16 product of one row, with weights whose terms lie side by side and with others.
+_LONE_ROWS = (
+    Order(lanes=16, fold=(3, 0, 1, 2), tail="lanes", swaps_pairs=True),
+    Order(Blocking(8), swaps_pairs=True),
+)
 
 
 def with_each_bias(order: Order, has_bias: bool) -> list[Order]:
@@ -30,7 +35,7 @@ def candidates(terms: int, taps: int, threads: int, is_float32: bool) -> Iterato
     usual: tuple[Iterable[Order], ...] = (
         (chains, _in_shares(terms, threads), unfused, in_lanes)
         if is_float32
-        else (itertools.islice(swapped, 1), in_lanes, unfused, chains, swapped)
+        else (itertools.islice(swapped, 1), in_lanes, unfused, chains, swapped, _LONE_ROWS)
     )
     return itertools.chain(by_channels(terms, taps), *usual, pairs)
 

@@ -58,7 +58,8 @@ class Order:
     bias: Literal["none", "start", "first block", "end"] = "none"
     chained: int = 0  # this many bits at the start of `fold` are added lane by lane
     shares: int = 1  # this many threads each cut their share of the terms into blocks
-    swaps_pairs: bool = False  # the terms of a chain come as 1, 0, 3, 2 and so on
+    # The terms come as 1, 0, 3, 2 and so on. Lanes take whole pairs in turn, up to the last.
+    swaps_pairs: bool = False
 
     def blocks(self, terms: int) -> list[tuple[int, ...]]:
         """The lengths of each share's blocks."""
@@ -67,7 +68,8 @@ class Order:
         return [self.blocking.blocks(length) for length in lengths if length]
 
     def rounds(self, length: int) -> int:
-        return max(length - self.head, 0) // (self.lanes * self.unrolled) * self.unrolled
+        in_round = self.lanes * (2 if self.swaps_pairs else 1)
+        return max(length - self.head, 0) // (in_round * self.unrolled) * self.unrolled
 
     @property
     def is_fused(self) -> bool:

@@ -70,6 +70,20 @@ class _StepWriter:
             self.steps.append(Step())
         self.steps[-1].merges += 1
 
+    def _pair_by_pair(self, first: int, length: int, with_bias: bool) -> None:
+        order, end, in_round = self.order, first + length, 2 * self.order.lanes
+        for lane, merges in _folding(order.lanes, order.fold):
+            self._start(with_bias and lane == 0)
+            start = first + 2 * lane
+            if self.unit == "lanes":
+                self.steps[-1].lane = lane
+                start += order.rounds(length) * in_round
+            for at in range(start, end, in_round):
+                count = min(2, end - at)
+                self._chain(at + count - 1, -1, count, order.fused)
+            for _ in range(merges):
+                self._merge()
+
     def _block(self, first: int, length: int) -> None:
         order, head = self.order, min(self.order.head, length)
         with_bias = order.bias == "start" and first == 0
@@ -77,11 +91,12 @@ class _StepWriter:
             self._start(with_bias)
             self._chain(first // 2, 1, length // 2, order.fused)
             return
-        if order.swaps_pairs and self.unit != "swapped terms":
+        if self.unit == "swapped terms":
             self._start(with_bias)
-            for at in range(first, first + length, 2):
-                count = min(2, first + length - at)
-                self._chain(at + count - 1, -1, count, order.fused)
+            self._chain(first, 1, length, order.fused)
+            return
+        if order.swaps_pairs:
+            self._pair_by_pair(first, length, with_bias)
             return
         rounds = order.rounds(length)
         rest = length - head - rounds * order.lanes
