@@ -114,9 +114,24 @@ def _updates(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return not (is_passed_by and (args[1:] or kwargs)) and _reads_dicts(args[1:], {})
 
 
-def _leaves_sets_alone(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Dynamo would update a copy of a set of constants."""
-    return not (args and issubclass(type_of(args[0]), set))
+def _updates_no_copy(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo would update a copy of a set, a list's subclass, or a list that meets an enum."""
+    cls, *others = [*map(type_of, args)] or [object]
+    if cls is list:
+        return not any(issubclass(other, enum.Enum) for other in others)
+    return not issubclass(cls, set | list)
+
+
+def _is_no_count_of_repeats(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Python refuses `count *= sequence` if the count's class is written in Python."""
+    is_count = len(args) == 2 and defines(type_of(args[0]), "__index__")
+    return not (is_count and issubclass(type_of(args[1]), Sequence))
+
+
+def _is_no_enum_of_sequences(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Dynamo gives `NotImplemented` for the `+` that a member has from `str` or `tuple`."""
+    cls = type_of(args[0]) if args else object
+    return not (issubclass(cls, enum.Enum) and issubclass(cls, Sequence))
 
 
 def _makes_no_frozenset(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -192,9 +207,9 @@ def _entries(names: str, rule: Rule, home: str = "") -> dict[str, Rule]:
 
 def _operators(names: str, rule: Rule) -> dict[str, Rule]:
     in_place = " ".join(f"i{name.rstrip('_')}" for name in names.split())
-    rule = either(rule, _has_object)
+    rule = both(either(rule, _has_object), _is_no_enum_of_sequences)
     return _entries(names, rule, "_operator") | _entries(
-        in_place, both(rule, _leaves_sets_alone), "_operator"
+        in_place, both(rule, _updates_no_copy, _is_no_count_of_repeats), "_operator"
     )
 
 

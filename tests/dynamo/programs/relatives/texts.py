@@ -72,6 +72,34 @@ PROGRAMS = {
         Box.size = 0
         f = lambda x: (x + 1, '{0.size}'.format(Box))
         def change(): Box.size = 1""",
+    "member_of_a_text_enum_that_is_added_to": """
+        class Split(str, enum.Enum): TRAIN = "train"
+        f = lambda x: (x + 1, Split.TRAIN + "_loss", Split.TRAIN + Split.TRAIN)""",
+    "member_of_a_tuple_enum_that_is_added_to": """
+        class Size(tuple, enum.Enum): SMALL = (2, 3)
+        f = lambda x: (x + 1, Size.SMALL + (4,))""",
+    "list_that_a_member_of_an_enum_repeats_in_place": """
+        class Count(enum.IntEnum): TWO = 2
+        def f(x, names):
+            y = x + 1
+            names *= Count.TWO
+            return y * 2
+        call = lambda run: (run(x, names := ["a"]), names)""",
+    "object_with_an_index_that_is_multiplied_in_place": """
+        class Count:
+            def __index__(self): return 2
+        def f(x, count):
+            try: count *= [1]
+            except TypeError: count = None
+            return x + 1, count
+        call = lambda run: run(x, Count())""",
+    "subclass_of_list_that_is_added_to_in_place": """
+        class Names(list): pass
+        def f(x, names, more):
+            y = x + 1
+            names += more
+            return y * 2, list(names)
+        call = lambda run: (run(x, names := Names(["a"]), ["b"]), list(names))""",
     "text_of_an_enum_that_reads_a_global": """
         class Mode(enum.Enum):
             ON = 1
