@@ -43,6 +43,7 @@ FAMILIES = (
 RAISE = {
     "assertion_after_a_lasting_write": AssertionError,
     "rows_written": RuntimeError,
+    "object_with_an_index_that_is_multiplied_in_place": TypeError,
     "inference_tensor_written_outside": RuntimeError,
 }
 # Dynamo cannot resume in these, so Python runs the whole function.

@@ -89,9 +89,9 @@ PROGRAMS = {
         class Count:
             def __index__(self): return 2
         def f(x, count):
-            try: count *= [1]
-            except TypeError: count = None
-            return x + 1, count
+            y = x + 1
+            count *= [1]
+            return y, count
         call = lambda run: run(x, Count())""",
     "subclass_of_list_that_is_added_to_in_place": """
         class Names(list): pass
